@@ -1,0 +1,1 @@
+"""The race against other samplers: `python -m benchmarks.race --help`."""
