@@ -1,0 +1,22 @@
+"""Bijections from a latent space, where a posterior is near standard normal, to its own space."""
+
+from torchmc_flows.bijection import Bijection, Composed, Point, Target, pull_back, to_latent, to_model
+from torchmc_flows.iaf import IAF, Layer
+from torchmc_flows.linear import Linear
+from torchmc_flows.module import ModuleFlow
+from torchmc_flows.warp import Warp
+
+__all__ = [
+    "IAF",
+    "Bijection",
+    "Composed",
+    "Layer",
+    "Linear",
+    "ModuleFlow",
+    "Point",
+    "Target",
+    "Warp",
+    "pull_back",
+    "to_latent",
+    "to_model",
+]

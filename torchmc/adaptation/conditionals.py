@@ -1,0 +1,134 @@
+"""Fits each coordinate's law given a few others, by the Fisher divergence, and picks those others.
+
+A coordinate whose conditional law is normal gives a residual of zero at every point, however the points
+were drawn. Fits therefore reach into tails that the chains have barely seen. Data are `[d, n]`.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc.adaptation.least_squares import Problems, reweighted, robust_loss, solve
+from torchmc_flows import Layer, Warp
+from torchmc_flows.iaf import HEADS, conditional
+
+PARENTS = 4
+_EXACT_LOSS = 1e-5
+_WORTHWHILE_GAIN = 0.08  # In the logarithm of the loss, for one more parent.
+_EFFECTIVE_POINTS = 200
+
+
+class Conditionals(NamedTuple):
+    """Per child: `parents` and the `gains` that each brought, `[child, p]`, and weights `[child, head, 1 + p]`.
+
+    A slot with no gain is unused, and has zero weights.
+    """
+
+    parents: Tensor
+    gains: Tensor
+    weights: Tensor
+
+
+def _conditional_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
+    shift, log_scale = conditional(heads)
+    scale = log_scale.exp()
+    return scale * gradient + (position - shift) / scale
+
+
+def _problems(position: Tensor, gradient: Tensor, inputs: Tensor) -> Problems:
+    """For children `[child, n]` with their parents' values `[child, p, n]`."""
+    straight = torch.cat([torch.ones_like(position)[:, None], inputs], 1)
+    features = torch.stack([*[straight] * (HEADS - 1), straight.square()])
+    slots = inputs.shape[1]
+    anchor = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0)
+    # Prior widths: log precisions span decades in a hierarchy, and bends are rare.
+    widths = position.new_tensor([3.0, 3.0, 1.0, 1.0, 0.5, 0.3])[:, None].repeat(1, 1 + slots)
+    widths[:2, 0] = 10.0
+    return Problems(
+        _conditional_residual, position, gradient, features, anchor, widths**-2 / _EFFECTIVE_POINTS
+    )
+
+
+def unconditional(position: Tensor, gradient: Tensor, slots: int) -> Conditionals:
+    weights = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0).clone()
+    scale = (position.abs().mean(1) / gradient.abs().mean(1)).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
+    weights[:, :2, 0] -= 2 * scale.log()[:, None]
+    gains = position.new_zeros(len(position), slots)
+    return Conditionals(gains.long(), gains, weights)
+
+
+def promise(
+    position: Tensor, gradient: Tensor, fit: Conditionals, inputs: Tensor, candidates: Tensor
+) -> Tensor:
+    """The share of each child's loss that each candidate parent would remove, to first order."""
+    weights = fit.weights[..., : 1 + inputs.shape[1]]
+    errors, slopes = reweighted(*_problems(position, gradient, inputs).linearise(weights))
+    bends = candidates.square() - candidates.square().mean(1, keepdim=True)
+
+    def explained(slope: Tensor, values: Tensor) -> Tensor:
+        return ((errors * slope) @ values.T).square() / (slope.square() @ values.square().T + 1e-30)
+
+    shift = slopes[2] + slopes[3]
+    total = (
+        explained(slopes[0] + slopes[1], candidates) + explained(shift, candidates) + explained(shift, bends)
+    )
+    return total / (errors.square().sum(1, keepdim=True) + 1e-30)
+
+
+def choose_parents(
+    position: Tensor, gradient: Tensor, children: Tensor, candidates: Tensor, slots: int, iterations: int
+) -> Conditionals:
+    """Add to each child its most promising parent, refit, and repeat while that pays."""
+    own, force, values = position[children], gradient[children], position[candidates]
+    fit = unconditional(own, force, slots)
+    loss = robust_loss(_problems(own, force, own[:, None][:, :0]).linearise(fit.weights[..., :1])[0])
+    barred = children[:, None] == candidates
+    # The best of many useless candidates explains this much by chance.
+    chance = (2 + math.log(len(candidates))) / _EFFECTIVE_POINTS
+    active = torch.arange(len(children))
+    for slot in range(min(slots, len(candidates))):
+        current = Conditionals(*(t[active] for t in fit))
+        shares = promise(own[active], force[active], current, position[current.parents[:, :slot]], values)
+        share, best = shares.masked_fill(barred[active], 0).max(1)
+        hopeful = (share > chance) & (loss[active] > _EXACT_LOSS)
+        active, best = active[hopeful], best[hopeful]
+        if not len(active):
+            break
+        parents = torch.cat([fit.parents[active, :slot], candidates[best, None]], 1)
+        problems = _problems(own[active], force[active], position[parents])
+        weights, new_loss = solve(problems, fit.weights[active, :, : slot + 2], iterations)
+        gain = (loss[active] / new_loss.clamp_min(_EXACT_LOSS / 2)).log()
+        paid = gain > _WORTHWHILE_GAIN
+        active = active[paid]
+        fit.parents[active, : slot + 1] = parents[paid]
+        fit.weights[active, :, : slot + 2] = weights[paid]
+        fit.gains[active, slot], loss[active], barred[active, best[paid]] = gain[paid], new_loss[paid], True
+    return fit
+
+
+def refine(
+    position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int
+) -> Tensor:
+    """New weights for the same parents."""
+    used = fit.gains > 0
+    slots = int(used.sum(1).max())
+    inputs = position[fit.parents[:, :slots]] * used[:, :slots, None]
+    weights = fit.weights.clone()
+    problems = _problems(position[children], gradient[children], inputs)
+    weights[..., : 1 + slots] = solve(problems, weights[..., : 1 + slots], iterations)[0]
+    return weights
+
+
+def fit_warp(position: Tensor, gradient: Tensor, iterations: int) -> Warp:
+    """The skew and tail weight that each coordinate has left after the layers."""
+    start = position.new_zeros(len(position), len(Warp._fields), 1)
+    features = position.new_ones(()).expand(len(Warp._fields), len(position), 1, position.shape[1])
+    widths = position.new_tensor([[3.0], [3.0], [0.3], [0.3]])
+
+    def residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
+        return Warp(*heads.unbind()).residual(position, gradient)
+
+    problems = Problems(residual, position, gradient, features, start, widths**-2 / _EFFECTIVE_POINTS)
+    return Warp(*solve(problems, start, iterations)[0].squeeze(-1).T.contiguous())

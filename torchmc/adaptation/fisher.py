@@ -1,0 +1,141 @@
+"""The linear map that minimises the Fisher divergence to a standard normal.
+
+For centred covariances `Cx` of positions and `Cg` of scores, its covariance `S` solves `S Cg S = Cx`.
+That recovers a normal target exactly, from any `d + 1` points in general position.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc.trees import each
+from torchmc_flows import Linear, Point
+
+_DENSE_LIMIT = 256
+_LOW_RANK = 32
+_RIDGE = 1e-9
+# With this many points a dimension, a dense fit cannot overfit enough to matter.
+_AMPLE_POINTS = 24
+_LARGEST_GROWTH = 1e3
+_LARGEST_SCALE = 1e12
+_OUTLIER = 5.0
+
+
+def columns_for(dimension: int) -> int:
+    return dimension if dimension <= _DENSE_LIMIT else _LOW_RANK
+
+
+class Evidence:
+    """Recent positions and scores, `[time, chain, d]`, whose weights fall smoothly to zero with age.
+
+    The older half of the time has no weight, since the huge scores of a distant start would otherwise
+    outlast any discount.
+    """
+
+    def __init__(self) -> None:
+        self.batches: list[tuple[Tensor, Point]] = []
+        self.now = 0
+
+    def add(self, points: Point, ticks: int) -> None:
+        count = len(points.position)
+        times = self.now + torch.arange(1, count + 1, dtype=torch.float64) * (ticks / count)
+        self.now += ticks
+        self.batches = [batch for batch in self.batches if batch[0][-1] > self.now / 2] + [(times, points)]
+
+    def recent(self, most: int) -> tuple[Point, Tensor]:
+        """At most `most` time slices, with their weights."""
+        weights = torch.cat([times for times, _ in self.batches]) - self.now / 2
+        slices = [
+            row for _, points in self.batches for row in zip(*(t.unbind() for t in points), strict=True)
+        ]
+        alive = int((weights > 0).sum())
+        chosen = range(len(slices) - 1, len(slices) - 1 - alive, -((alive + most - 1) // most))
+        return Point(*map(torch.stack, zip(*(slices[i] for i in chosen), strict=True))), weights[list(chosen)]
+
+
+class _Sample(NamedTuple):
+    """Centred rows `[n, d]`, times the roots of their weights: their Gram matrices are covariances."""
+
+    position: Tensor
+    gradient: Tensor
+
+
+def _typical(gradient: Tensor, previous: Linear) -> Tensor:
+    """Weights that stop a few points with huge scores from deciding the fit."""
+    size = (gradient * previous.scale).square().sum(-1)
+    return (_OUTLIER * size.median() / size).nan_to_num(1).clamp(1e-30, 1)
+
+
+def _directions(sample: _Sample) -> tuple[Tensor, Tensor]:
+    """The eigenvectors and eigenvalues of `S`, those furthest from one first."""
+    position, gradient = sample
+    span = None
+    if 2 * len(position) < position.shape[1]:
+        # Outside the span of the data, S is the identity.
+        rows = torch.cat(sample)
+        sizes, mixtures = torch.linalg.eigh(rows @ rows.T)
+        real = sizes > 1e-10 * sizes[-1]
+        span = (mixtures[:, real] / sizes[real].sqrt()).T
+        position, gradient = (mixtures[:, real] * sizes[real].sqrt()).chunk(2)
+    ridge = _RIDGE * torch.eye(position.shape[1], dtype=position.dtype)
+    factor = torch.linalg.cholesky(gradient.T @ gradient + ridge * (1 + gradient.square().mean(1).sum()))
+    middle = factor.T @ (position.T @ position + ridge * (1 + position.square().mean(1).sum())) @ factor
+    values, vectors = torch.linalg.eigh(middle)
+    root = torch.linalg.solve_triangular(factor.T, vectors * values.clamp_min(1e-30) ** 0.25, upper=True)
+    variances, basis = torch.linalg.eigh(root @ root.T)
+    variances = variances.clamp(1e-12, 1e12)
+    order = variances.log().abs().argsort(descending=True)[: columns_for(sample.position.shape[1])]
+    return basis[:, order] if span is None else rows.T @ (span.T @ basis[:, order]), variances[order]
+
+
+def _supported_rank(sample: _Sample, chains: int) -> int:
+    """How many directions, fitted on half of the chains, lower the divergence on the other half."""
+    size = sample.position.shape[1]
+    if len(sample.position) >= _AMPLE_POINTS * size and size <= _DENSE_LIMIT:
+        return size
+    rows = each(lambda t: t.view(-1, chains, size).transpose(0, 1).flatten(0, 1), sample)
+    half = len(rows.position) // 2
+    basis, variances = _directions(each(lambda t: t[:half], rows))
+    spread, force = ((t[half:] @ basis).square().sum(0) for t in rows)
+    gains = (force * (1 - variances) + spread * (1 - 1 / variances)).cumsum(0)
+    rank = int(gains.argmax()) + 1 if gains.max() > 0 else 0
+    return columns_for(size) if rank > len(gains) * 0.8 else rank
+
+
+def fisher_scale(position_variance: Tensor, gradient_variance: Tensor, previous: Tensor) -> Tensor:
+    """The diagonal solution, kept finite where the scores or the positions do not vary."""
+    scale = torch.minimum((position_variance / gradient_variance) ** 0.25, _LARGEST_GROWTH * previous)
+    return torch.where(scale > 0, scale, previous).clamp_max(_LARGEST_SCALE)
+
+
+def fit_linear(points: Point, discount: Tensor, previous: Linear, correlated: bool = True) -> Linear:
+    """Fit points `[time, chain, d]` with weights `[time]`; on failure keep the `previous` map."""
+    like = points.position
+    # Factorisations need float64, which not every device has.
+    position, gradient = (t.flatten(0, 1).cpu().double() for t in (points.position, points.gradient))
+    before = each(lambda t: t.cpu().double(), previous)
+    weights = discount.repeat_interleave(like.shape[1]) * _typical(gradient, before)
+    weights = weights / weights.sum()
+    centre, drift = weights @ position, weights @ gradient
+    root = weights.sqrt()[:, None]
+    position, gradient = (position - centre).mul_(root), (gradient - drift).mul_(root)
+    # On a long slope the scores hardly vary, which says little about the scale.
+    gradient_variance = gradient.square().sum(0) + 1e-4 * drift.square()
+    scale = fisher_scale(position.square().sum(0), gradient_variance, before.scale)
+    sample = _Sample(position.div_(scale), gradient.mul_(scale))
+
+    basis, stretch = torch.zeros_like(before.basis), torch.ones_like(before.stretch)
+    try:
+        if correlated and len(position) >= 4 and (rank := _supported_rank(sample, like.shape[1])):
+            directions, variances = _directions(sample)
+            rank = min(rank, len(variances))
+            basis[:, :rank], stretch[:rank] = directions[:, :rank], variances[:rank].sqrt()
+    except torch.linalg.LinAlgError:
+        return previous
+    drift = drift * scale
+    newton = drift + basis @ ((stretch.square() - 1) * (drift @ basis))
+    # Far from the posterior the Newton step is a wild guess, and the chains must stay near the origin.
+    shift = centre + scale * newton / (drift @ newton / len(scale)).sqrt().clamp_min(1)
+    fitted = each(lambda t: t.to(like.device, like.dtype), Linear.of(shift, scale, basis, stretch))
+    return fitted if fitted.log_det.isfinite() and fitted.shift.isfinite().all() else previous

@@ -1,0 +1,95 @@
+"""Many small robust least-squares problems at once, by Levenberg-Marquardt.
+
+Each problem's residuals depend on a few heads, which are linear in its weights.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Residuals beyond this count linearly, so that a wild point cannot decide a fit.
+_ROBUST_SIZE = 1.0
+_JACOBIAN_ELEMENTS = 2**21
+
+
+def robust_loss(residual: Tensor) -> Tensor:
+    """The mean pseudo-Huber loss along the last axis; near zero it is the mean square."""
+    square = (residual / _ROBUST_SIZE).square().nan_to_num(1e30, 1e30)
+    return 2 * _ROBUST_SIZE**2 * (square / (1 + (1 + square).sqrt())).mean(-1)
+
+
+class Problems(NamedTuple):
+    """`residual(heads [head, problem, n], position, gradient)` is to be made small.
+
+    `features` is `[head, problem, feature, n]`, and weights are `[problem, head, feature]`. Weights are
+    drawn towards `anchor` with strength `stiffness` times the loss, so an exact fit is not shrunk.
+    """
+
+    residual: Callable[[Tensor, Tensor, Tensor], Tensor]
+    position: Tensor
+    gradient: Tensor
+    features: Tensor
+    anchor: Tensor
+    stiffness: Tensor
+
+    def linearise(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Residuals `[problem, n]`, and their slopes in each head."""
+        with torch.enable_grad():
+            heads = (weights.transpose(0, 1)[:, :, None] @ self.features).squeeze(2).requires_grad_()
+            residual = self.residual(heads, self.position, self.gradient)
+            (slopes,) = torch.autograd.grad(residual, heads, torch.ones_like(residual))
+        return residual.detach(), slopes
+
+    def subset(self, rows: slice) -> "Problems":
+        position, gradient, anchor = self.position[rows], self.gradient[rows], self.anchor[rows]
+        return Problems(self.residual, position, gradient, self.features[:, rows], anchor, self.stiffness)
+
+
+def reweighted(residual: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Residuals and slopes whose plain least-squares step descends the robust loss."""
+    root = (1 + (residual / _ROBUST_SIZE).square()) ** -0.25
+    return (root * residual).nan_to_num(0, 0, 0), (root * slopes).nan_to_num(0, 0, 0)
+
+
+def solve(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """Improved weights, and each problem's loss with them."""
+    width = max(1, _JACOBIAN_ELEMENTS // problems.features[:, 0].numel())
+    chunks = [slice(start, start + width) for start in range(0, len(weights), width)]
+    parts = [_descend(problems.subset(rows), weights[rows], iterations) for rows in chunks]
+    return torch.cat([weights for weights, _ in parts]), torch.cat([loss for _, loss in parts])
+
+
+def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    count = problems.position.shape[-1]
+
+    def penalised(loss: Tensor, weights: Tensor) -> Tensor:
+        return (loss + 1e-12).log() + (problems.stiffness * (weights - problems.anchor).square()).sum((1, 2))
+
+    residual, slopes = problems.linearise(weights)
+    loss = robust_loss(residual)
+    damping = torch.full_like(loss, 1e-3)
+    for _ in range(iterations):
+        errors, rows = reweighted(residual, slopes)
+        jacobian = (rows[:, :, None] * problems.features).transpose(0, 1).flatten(1, 2)
+        curvature = jacobian @ jacobian.mT / count
+        ridge = (problems.stiffness * loss[:, None, None]).flatten(1)
+        slope = (jacobian @ errors[..., None]).squeeze(-1) / count + ridge * (
+            weights - problems.anchor
+        ).flatten(1)
+        diagonal = curvature.diagonal(dim1=1, dim2=2)
+        diagonal += ridge + damping[:, None] * (diagonal + 1e-2 * diagonal.mean(1, keepdim=True)) + 1e-12
+        trial = weights - torch.linalg.solve_ex(curvature, slope).result.view_as(weights)
+        trial_residual, trial_slopes = problems.linearise(trial)
+        trial_loss = robust_loss(trial_residual)
+        gain = penalised(loss, weights) - penalised(trial_loss, trial)
+        better = gain > 0
+        weights = torch.where(better[:, None, None], trial, weights)
+        residual = torch.where(better[:, None], trial_residual, residual)
+        slopes = torch.where(better[:, None], trial_slopes, slopes)
+        loss = torch.where(better, trial_loss, loss)
+        damping = torch.where(better, damping / 5, damping * 20)
+        if ((better & (gain < 0.01)) | (loss < 1e-8)).all():
+            break
+    return weights, loss

@@ -1,0 +1,28 @@
+"""Adam on the logarithm of the step size, with a decaying rate."""
+
+import math
+from dataclasses import dataclass
+
+_RATE = 0.2
+_MEAN_DECAY = 0.5
+_SQUARE_DECAY = 0.9
+# Below this miss the update shrinks with the miss, so that noise alone moves the step little.
+_SMALL_MISS = 0.05
+
+
+@dataclass
+class StepAdam:
+    updates: int = 0
+    mean: float = 0.0
+    square: float = 0.0
+
+    def update(self, step: float, acceptance: float, goal: float) -> float:
+        miss = goal - acceptance
+        self.updates += 1
+        self.mean += (1 - _MEAN_DECAY) * (miss - self.mean)
+        self.square += (1 - _SQUARE_DECAY) * (miss * miss - self.square)
+        mean = self.mean / (1 - _MEAN_DECAY**self.updates)
+        size = math.sqrt(self.square / (1 - _SQUARE_DECAY**self.updates))
+        if acceptance < goal / 3:
+            return step / 2  # Far too long, which the acceptance no longer measures.
+        return step * math.exp(-_RATE / math.sqrt(self.updates) * mean / (size + _SMALL_MISS))

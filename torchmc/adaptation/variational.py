@@ -1,0 +1,87 @@
+"""Variational fits of a flow: by matching scores at its own draws, or by the evidence lower bound."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from torchmc.adaptation.fisher import columns_for, fit_linear
+from torchmc.adaptation.hierarchy import build_flow, learn_hierarchy, refit_hierarchy
+from torchmc.execution.engine import Engine
+from torchmc.trees import each
+from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_latent
+
+_ROUNDS = 2
+_DRAWS = 256
+# Draws are wider than the flow, so that it is fitted in tails that the chains have yet to visit.
+_OVERDISPERSION = 1.3
+_IMPLAUSIBLE = 30.0
+
+_ELBO_STEPS = 1000
+_ELBO_DRAWS = 32
+_ELBO_RATE = 0.01
+
+
+def whiten(flow: Bijection, points: Point) -> Composed:
+    """`flow` over the linear map fitted to what it leaves of `points` `[time, chain, d]`."""
+    latent = to_latent(flow, points)
+    origin = torch.zeros_like(latent.position[0, 0])
+    identity = Linear.diagonal(origin, origin + 1, columns_for(len(origin)))
+    return Composed(fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64), identity), flow)
+
+
+def _plausible_draws(engine: Engine, geometry: Bijection, like: Tensor) -> Point:
+    """The flow's own draws with their scores, less those where the posterior has next to no mass."""
+    size = like.shape[-1]
+    noise = engine.normal(_DRAWS, size, like=like)
+    # In many dimensions each draw is widened in a few coordinates only, or none would be typical.
+    widened = engine.normal(_DRAWS, size, like=like).abs() < 20 / size
+    latent = noise * torch.where(widened, _OVERDISPERSION, 1.0)
+    position, log_det = geometry.forward(latent)
+    point = each(lambda *parts: torch.cat(parts), *map(engine.evaluate, position.split(64)))
+    log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
+    kept = (log_ratio > log_ratio.median() - _IMPLAUSIBLE) & point.gradient.isfinite().all(-1)
+    return each(lambda t: t[kept], point)
+
+
+def fit_flow(engine: Engine, points: Point) -> Composed:
+    """Learn an IAF from the chains' model-space `points` `[time, chain, d]`, and extend it by VI.
+
+    The VI minimises the Fisher divergence over the flow's own draws together with the chains'. Unlike
+    the evidence lower bound, that has no reason to shrink away from a tail.
+    """
+    like = points.position
+    data = each(lambda t: t.flatten(0, 1).cpu().double(), points)
+    hierarchy = learn_hierarchy(data)
+    geometry = whiten(build_flow(hierarchy, data, like), points)
+    for _ in range(_ROUNDS):
+        drawn = _plausible_draws(engine, geometry, like)
+        pooled = each(lambda seen, new: torch.cat([seen, new.cpu().double()]), data, drawn)
+        hierarchy = refit_hierarchy(hierarchy, pooled)
+        geometry = whiten(build_flow(hierarchy, pooled, like), points)
+    return geometry
+
+
+def own_transform(flow: nn.Module, like: Tensor) -> nn.Module:
+    """A copy of a zuko flow's transform, so that the user's flow stays as it is."""
+    return copy.deepcopy(getattr(flow, "transform", flow)).to(like)
+
+
+def fit_module(engine: Engine, flow: nn.Module, linear: Linear) -> Composed:
+    """Train a copy of a zuko flow, on top of `linear`, by the evidence lower bound."""
+    like = linear.shift
+    transform = own_transform(flow, like).requires_grad_()
+    geometry = Composed(ModuleFlow(transform), linear)
+    optimiser = torch.optim.Adam(transform.parameters(), _ELBO_RATE)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _ELBO_STEPS)
+    for _ in range(_ELBO_STEPS):
+        with torch.enable_grad():
+            position, log_det = geometry.forward(engine.normal(_ELBO_DRAWS, len(like), like=like))
+            score = engine.evaluate(position.detach()).gradient.nan_to_num(0, 0, 0)
+            optimiser.zero_grad()
+            (-(score * position).sum(-1) - log_det).mean().backward()
+        nn.utils.clip_grad_norm_(transform.parameters(), 10.0)
+        optimiser.step()
+        schedule.step()
+    transform.requires_grad_(False)
+    return geometry

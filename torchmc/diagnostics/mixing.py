@@ -1,0 +1,129 @@
+"""Rank-normalised R-hat, effective sample sizes and standard errors, as ArviZ defines them.
+
+Every function takes host tensors `[series, chain, draw]` and treats all series at once.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchmc.trees import each
+
+Measures = TypeVar("Measures")
+
+FEWEST_DRAWS = 4
+_CHUNK_ELEMENTS = 2**17
+
+
+def by_coordinate(measure: Callable[[Tensor], Measures], draws: Tensor) -> Measures:
+    """Apply `measure` to draws `[draw, chain, coordinate]`, in chunks that stay in the cache."""
+    width = max(1, _CHUNK_ELEMENTS // (draws.shape[0] * draws.shape[1]))
+    chunks = (chunk.cpu().permute(2, 1, 0).double().contiguous() for chunk in draws.split(width, -1))
+    return each(lambda *parts: torch.cat(parts), *map(measure, chunks))
+
+
+def split(series: Tensor) -> Tensor:
+    half = series.shape[-1] // 2
+    return torch.cat([series[..., :half], series[..., -half:]], -2)
+
+
+def normal_scores(series: Tensor) -> Tensor:
+    """Replace values by the normal quantiles of their pooled ranks; ties share their mean rank."""
+    values = series.flatten(1)
+    count = values.shape[1]
+    order = torch.from_numpy(np.argsort(values.numpy()))  # NumPy sorts several times faster on a CPU.
+    ascending = values.gather(1, order)
+    opens = torch.ones_like(values, dtype=torch.bool)
+    torch.ne(ascending[:, 1:], ascending[:, :-1], out=opens[:, 1:])
+    starts = np.flatnonzero(opens.numpy())
+    lengths = np.diff(starts, append=values.numel())
+    # Twice the mean zero-based rank of each run of ties indexes a table of half-integer ranks.
+    doubled = torch.from_numpy(np.repeat(2 * (starts % count) + lengths - 1, lengths))
+    table = torch.special.ndtri((torch.arange(2 * count, dtype=torch.float64) / 2 + 0.625) / (count + 0.25))
+    return torch.empty_like(values).scatter_(1, order, table.take(doubled).view_as(order)).view_as(series)
+
+
+def _variances(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The chains less their means, their mean variance, and the variance of their means."""
+    means = series.mean(-1, keepdim=True)
+    centred = series - means
+    within = torch.linalg.vector_norm(centred, dim=(1, 2)).square() / (
+        series.shape[1] * (series.shape[2] - 1)
+    )
+    return centred, within, means.squeeze(-1).var(-1)
+
+
+def rhat(halves: Tensor) -> Tensor:
+    _, within, between = _variances(halves)
+    return (between / within + 1 - 1 / halves.shape[-1]).sqrt()
+
+
+def nested_rhat(series: Tensor, superchains: int) -> Tensor:
+    """R-hat between groups of chains that shared a start; chain `c` is in group `c % superchains`."""
+    whole = series.shape[1] // superchains * superchains
+    means = series[:, :whole].mean(-1).unflatten(1, (-1, superchains))
+    within = means.var(1).mean(-1) + series[:, :whole].var(-1).mean(-1)
+    return (1 + means.mean(1).var(-1) / within).sqrt()
+
+
+def ess(halves: Tensor) -> Tensor:
+    """Effective sample size, by Geyer's initial monotone sequence over all chains."""
+    _, chains, length = halves.shape
+    centred, within, between = _variances(halves)
+    padded = 1 << (2 * length - 1).bit_length()
+    padded = padded * 3 // 4 if padded * 3 // 4 >= 2 * length else padded
+    spectrum = torch.view_as_real(torch.fft.rfft(centred, padded)).square_().sum(1).sum(-1)
+    covariance = torch.fft.irfft(spectrum, padded)[:, : max(1, (length - 1) // 2) * 2] / (chains * length)
+    pooled = within * (length - 1) / length + between
+    correlation = 1 - (within[:, None] - covariance) / pooled[:, None]
+    correlation[:, 0] = 1
+    even = correlation[:, 0::2]
+    pairs = even + correlation[:, 1::2]
+    counted = (pairs[:, :-1] > 0).cumprod(1)
+    stop = counted.sum(1, keepdim=True)
+    extra = torch.where(pairs < 0, even.clamp_min(0), even).gather(1, stop).squeeze(1)
+    time = 2 * (pairs[:, :-1].cummin(1).values * counted).sum(1) - 1 + extra
+    size = chains * length
+    return torch.where(pooled > 0, size / time.clamp_min(1 / math.log10(size)), size)
+
+
+def quantiles(series: Tensor, levels: list[float]) -> Tensor:
+    """Pooled quantiles, as `[level, series, 1, 1]`."""
+    ascending = torch.from_numpy(np.sort(series.flatten(1).numpy())).T
+    place = torch.tensor(levels, dtype=series.dtype) * (len(ascending) - 1)
+    below, above = ascending[place.floor().long()], ascending[place.ceil().long()]
+    return below.lerp(above, place.frac()[:, None])[..., None, None]
+
+
+def standard_error(series: Tensor) -> Tensor:
+    """The Monte Carlo standard error of each series' mean."""
+    return series.flatten(1).std(1) / ess(split(series)).sqrt()
+
+
+class Mixing(NamedTuple):
+    """Per series. `spread` is the bulk ESS of the centred square."""
+
+    bulk: Tensor
+    spread: Tensor
+    tail: Tensor
+    rhat: Tensor
+
+
+def mixing(series: Tensor, superchains: int = 0) -> Mixing:
+    """With `superchains`, R-hat is the nested one, which suits many short chains."""
+    halves = split(series)
+    low, high = quantiles(series, [0.05, 0.95])
+    scores = normal_scores(halves)
+    folded = normal_scores((halves - quantiles(halves, [0.5])[0]).abs())
+    spread = normal_scores((halves - series.mean((1, 2), keepdim=True)).abs())
+    sizes = ess(torch.cat([scores, spread, (halves <= low).double(), (halves <= high).double()])).view(4, -1)
+    both = torch.cat([scores, folded])
+    if superchains:
+        ratios = nested_rhat(torch.cat(both.chunk(2, 1), -1), superchains)
+    else:
+        ratios = rhat(both)
+    return Mixing(sizes[0], sizes[1], sizes[2:].amin(0), torch.fmax(*ratios.chunk(2)))

@@ -1,0 +1,72 @@
+"""Decides how many draws to take.
+
+The count is always fixed ahead and every chain runs until it has that many, so that no draw depends on
+how long it took. Between those plans the host looks at a few slow coordinates, and at all of them only
+when those few have passed.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from torchmc.diagnostics.mixing import Mixing, by_coordinate, mixing
+from torchmc.trees import each
+
+RHAT_LIMIT = 1.01
+TAIL_SHARE = 0.5  # Of the ESS asked, for the 5% and 95% points.
+FEWEST_DRAWS = 32
+_GLANCED = 12
+_MOST_GROWTH = 3.0
+
+
+class Monitor:
+    """`columns(positions)` appends to unconstrained draws the constrained values that differ from them."""
+
+    def __init__(self, ess: float, free: int, columns: Callable[[Tensor], Tensor], superchains: int) -> None:
+        self.ess, self.free, self.columns = ess, free, columns
+        self._measure = functools.partial(mixing, superchains=superchains)
+        self.latest: Mixing | None = None
+        self._whole_at = 0
+        self._slowest: Tensor | None = None
+        self.status = ""
+
+    def shortfall(self, measured: Mixing) -> Tensor:
+        """For each column, the factor by which the run looks too short."""
+        effective = torch.minimum(torch.minimum(measured.bulk, measured.spread), measured.tail / TAIL_SHARE)
+        unsettled = (measured.rhat.nan_to_num(1, 1e3) ** 2 - 1) / (RHAT_LIMIT**2 - 1)
+        return torch.maximum(self.ess / effective.nan_to_num(1), unsettled)
+
+    def measure(self, positions: Tensor) -> Mixing:
+        """The diagnostics of every column, for positions `[draw, chain, d]`."""
+        if self.latest is None or self._whole_at != len(positions):
+            self.latest, self._whole_at = (
+                by_coordinate(self._measure, self.columns(positions)),
+                len(positions),
+            )
+            self._report(self.latest)
+        return self.latest
+
+    def growth(self, positions: Tensor) -> float:
+        """The factor by which to lengthen the run; at most one when it may stop."""
+        if self._slowest is not None:
+            glance = by_coordinate(self._measure, self.columns(positions)[..., self._slowest])
+            self._report(glance)
+            if (factor := float(self.shortfall(glance).max())) > 1:
+                return factor
+        shortfall = self.shortfall(self.measure(positions))
+        if len(shortfall) > 2 * _GLANCED:
+            self._slowest = shortfall.topk(_GLANCED).indices
+        return float(shortfall.max())
+
+    def _report(self, measured: Mixing) -> None:
+        measured = each(lambda t: t.nan_to_num(1), measured)
+        effective = torch.minimum(measured.bulk, measured.spread).min()
+        self.status = f"ESS {effective:.0f}, R-hat {measured.rhat.max():.3f}"
+
+
+def next_plan(draws: int, growth: float) -> int:
+    """Short runs misjudge their length, so long ones are approached in steps."""
+    return math.ceil(draws * min(_MOST_GROWTH, max(1.05, 1.03 * growth)))

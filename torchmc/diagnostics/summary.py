@@ -1,0 +1,64 @@
+"""The table behind `Result.summary()`."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, mixing, quantiles, standard_error
+from torchmc.model.layout import element_names
+
+COLUMNS = ("mean", "sd", "5%", "50%", "95%", "mcse_mean", "ess_bulk", "ess_tail", "r_hat")
+_SHOWN_ROWS = 60
+
+
+@dataclass(repr=False)
+class Summary:
+    """`summary["theta[0]"]["mean"]` reads one figure, and `pandas.DataFrame(summary.rows).T` all of them."""
+
+    rows: dict[str, dict[str, float]]
+    notes: list[str]
+
+    def __getitem__(self, name: str) -> dict[str, float]:
+        return self.rows[name]
+
+    def __repr__(self) -> str:
+        table = [["", *COLUMNS]] + [
+            [name, *_cells(row)] for name, row in list(self.rows.items())[:_SHOWN_ROWS]
+        ]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = [
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
+        ]
+        if len(self.rows) > _SHOWN_ROWS:
+            lines.append(f"... and {len(self.rows) - _SHOWN_ROWS} more in .rows")
+        return "\n".join([*lines, "", *self.notes])
+
+
+def _cells(row: dict[str, float]) -> list[str]:
+    """Locations get as many digits as the standard deviation warrants."""
+    decimals = 2 - math.floor(math.log10(row["sd"])) if 0 < row["sd"] < math.inf else 2
+    style = f".{max(0, decimals)}f" if -6 < decimals < 8 else ".3e"
+    styles = [style] * 6 + [".0f", ".0f", ".3f"]
+    return [format(row[column], style) for column, style in zip(COLUMNS, styles, strict=True)]
+
+
+def _figures(series: Tensor) -> Tensor:
+    figures = series.new_full((len(series), len(COLUMNS)), math.nan)
+    if series.shape[2] >= FEWEST_DRAWS:
+        measured = mixing(series)
+        figures[:, 5:] = torch.stack([standard_error(series), measured.bulk, measured.tail, measured.rhat], 1)
+    if series[0].numel() > 1:
+        figures[:, 0], figures[:, 1] = series.mean((1, 2)), series.std((1, 2))
+        figures[:, 2:5] = quantiles(series, [0.05, 0.5, 0.95]).flatten(1).T
+    return figures
+
+
+def summarise(draws: dict[str, Tensor], notes: list[str]) -> Summary:
+    names = [name for key, values in draws.items() for name in element_names(key, values.shape[2:])]
+    columns = torch.cat([values.unsqueeze(-1).flatten(2) for values in draws.values()], -1)
+    figures = by_coordinate(_figures, columns.transpose(0, 1)).tolist()
+    return Summary(
+        {name: dict(zip(COLUMNS, row, strict=True)) for name, row in zip(names, figures, strict=True)}, notes
+    )

@@ -1,0 +1,110 @@
+"""Says in plain sentences why a run cannot be trusted: the variable, the cause and the next step."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc.diagnostics.mixing import Mixing, by_coordinate, ess, split
+from torchmc.diagnostics.monitor import RHAT_LIMIT
+
+# Flagged draws, as a share of the effective draws, above which they could move an estimate.
+_TOLERATED_FAILURES = 0.002
+_FALSE_ALARM_RATE = 1e-6
+_SMALLEST_IMBALANCE = 0.03
+_SEPARATED_RHAT = 1.1
+
+
+def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop: str) -> str:
+    """Explain the worst column, from its draws `[draw, chain]` and its scalar diagnostics."""
+    series = series.cpu().double().T
+    effective = float(min(measured.bulk, measured.spread, measured.tail))
+    figures = f"R-hat {measured.rhat:.3f}, {effective:.0f} effective draws"
+    alone = ess(split(series[:, None]))
+    if measured.rhat > _SEPARATED_RHAT and alone.median() > 20:
+        means = series.mean(1)
+        return (
+            f"The chains disagree about {name} ({figures}) though each mixes well alone: they sit in different "
+            f"modes, with means from {means.min():.3g} to {means.max():.3g}, and the draws do not weigh those "
+            "modes. Remove the symmetry with a constraint such as torchmc.ordered, or sample each mode from "
+            "its own init."
+        )
+    early = series[:, : max(2, series.shape[1] // 8)]
+    widening = (series.amax(1) - series.amin(1)).median() > 2.2 * (early.amax(1) - early.amin(1)).median()
+    if measured.rhat > _SEPARATED_RHAT and widening:
+        return (
+            f"{name} drifts without settling ({figures}). The posterior may be improper in that direction: "
+            "give it a proper prior. If it has one, reparameterise or raise max_gradients."
+        )
+    return (
+        f"{name} has not mixed enough ({figures}; the aim is at most {RHAT_LIMIT} and at least {asked:.0f}). "
+        f"{stop}"
+    )
+
+
+def overflow(name: str) -> str:
+    return (
+        f"{name} ran to the limits of floating point, so the posterior is probably improper there. "
+        "Give it a proper prior."
+    )
+
+
+def _where(flagged: Tensor, positions: Tensor, names: list[str]) -> str:
+    """The coordinate in which flagged draws `[draw, chain]` stand out most, in its unconstrained scale."""
+    rows = positions.flatten(0, 1)[:, : len(names)]
+    offset = ((rows[flagged.flatten()].mean(0) - rows.mean(0)) / rows.std(0)).nan_to_num(0)
+    index = int(offset.abs().argmax())
+    if abs(offset[index]) < 0.5:
+        return f"throughout the posterior, with a slight lean along {names[index]}"
+    return f"mostly where {names[index]} is {'high' if offset[index] > 0 else 'low'}"
+
+
+def divergences(diverged: Tensor, positions: Tensor, names: list[str], effective: float) -> list[str]:
+    count = int(diverged.sum())
+    if count <= _TOLERATED_FAILURES * effective:
+        return []
+    return [
+        f"{count} draws diverged even at the finest step refinement, {_where(diverged, positions, names)}. "
+        "The chains cannot enter that region. Reparameterise it (for a scale, non-centre what it scales), "
+        "or tighten its prior."
+    ]
+
+
+class _Imbalance(NamedTuple):
+    size: Tensor
+    significance: Tensor
+
+
+def _imbalance(terms: Tensor) -> _Imbalance:
+    """How far each series' mean is from zero. Errors come from batches, which need no mixing model."""
+    _, chains, length = terms.shape
+    per_chain = max(1, math.ceil(64 / chains))
+    batches = terms[..., : length // per_chain * per_chain].unflatten(2, (per_chain, -1)).mean(3).flatten(1)
+    mean = batches.mean(1)
+    return _Imbalance(mean.abs(), mean.abs() / batches.std(1) * batches.shape[1] ** 0.5)
+
+
+def unexplored_tails(latent: Tensor, score: Tensor, positions: Tensor, names: list[str]) -> list[str]:
+    """Test `E[g] = 0` and `E[y g] = -1`, which fail when chains turn back short of a tail.
+
+    The second uses a bounded function of `y`, so that heavy tails raise no alarm.
+    """
+    centred = latent - latent.mean((0, 1))
+    squash = (1 + centred.square() / 9).rsqrt()
+    size, significance = by_coordinate(
+        _imbalance, torch.cat([score, centred * squash * score + squash**3], -1)
+    )
+    # The margin over the normal quantile allows for the skew of scores and for estimated errors.
+    threshold = 1.25 * math.sqrt(2 * math.log(len(size) / _FALSE_ALARM_RATE))
+    significance = torch.where(size > _SMALLEST_IMBALANCE, significance.nan_to_num(0), 0)
+    if significance.max() < threshold:
+        return []
+    culprit = centred[..., int(significance.argmax()) % latent.shape[-1]].flatten()
+    rows = positions.flatten(0, 1)[:, : len(names)]
+    name = names[int((culprit @ (rows - rows.mean(0)) / rows.std(0)).nan_to_num(0).abs().argmax())]
+    return [
+        f"The chains have not explored a tail of {name}: the gradients there do not balance "
+        f"({significance.max():.0f} standard errors off). Use the default kernel and flow, reparameterise, "
+        "or, if the density has a jump or an edge, declare it as a constraint."
+    ]

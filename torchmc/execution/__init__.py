@@ -1,0 +1,1 @@
+"""Runs kernels, eagerly or compiled, and gathers what they produce."""

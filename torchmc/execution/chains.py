@@ -1,0 +1,68 @@
+"""A batch of chains: a kernel's state in the latent space of one geometry, with its tuning."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchmc.execution.engine import Block, Engine
+from torchmc.execution.graphs import latent_density
+from torchmc.kernels import Kernel, Noise, Tuning, select
+from torchmc_flows import Bijection, Point, to_latent, to_model
+
+
+@dataclass(eq=False)
+class Chains:
+    engine: Engine
+    kernel: Kernel
+    geometry: Bijection
+    step: float
+    coherence: float
+
+    def start(self, point: Point) -> "Chains":
+        """Begin new transitions from `point`, given in model space."""
+        self.bind(point)
+        self.state: Any = self.kernel.start(to_latent(self.geometry, point), self.tuning, self._noise())
+        return self
+
+    def bind(self, like: Point) -> None:
+        """Take up the current geometry and the engine's current density."""
+        self._like = like.position
+        self.latent = latent_density(self.engine.density, self.geometry, like.position)
+
+    @property
+    def tuning(self) -> Tuning:
+        return Tuning(self._like.new_tensor(self.step), self._like.new_tensor(self.coherence))
+
+    @property
+    def point(self) -> Point:
+        """The latest draws, in model space."""
+        return to_model(self.geometry, self.state.point)
+
+    def advance(self, ticks: int, expected: int = 0) -> Block:
+        self.state, block = self.engine.run(
+            self.kernel, self.state, self.tuning, self.latent, ticks, expected
+        )
+        return block
+
+    def complete_transition(self) -> int:
+        """Run until each chain has finished a transition, and hold it there. Returns the ticks run."""
+        ticks = 0
+        waiting = torch.ones_like(self.state.point.log_density, dtype=torch.bool)
+        while waiting.any():
+            held = self.state
+            finished = self.advance(1).report.finished[0]
+            self.state = select(waiting, self.state, held)
+            waiting &= finished == 0
+            ticks += 1
+        return ticks
+
+    def reevaluate(self) -> None:
+        """Between transitions, drop the cached density and gradient for the engine's current ones."""
+        self.bind(self.state.point)
+        point = self.latent.density(self.state.point.position.clone())
+        self.engine.evaluations += len(point.position)
+        self.state = self.kernel.resume(self.state, point, self.tuning, self._noise())
+
+    def _noise(self) -> Noise:
+        return self.engine.noise(self.kernel, self._like, 1)[0]

@@ -1,0 +1,1 @@
+"""Turns what the user passes into one flat, batched density on unconstrained space."""

@@ -1,0 +1,104 @@
+"""The bijection from unconstrained space onto each supported constraint."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributions import Transform, biject_to, constraints
+
+
+class _Ordered(constraints.Constraint):
+    """Vectors that strictly increase along their last axis."""
+
+    event_dim = 1
+
+    def check(self, value: Tensor) -> Tensor:
+        return (value.diff(dim=-1) > 0).all(-1)
+
+
+ordered = _Ordered()
+
+
+class _OrderedTransform(Transform):
+    """The first entry, then the logarithm of each gap."""
+
+    domain = constraints.real_vector
+    codomain = ordered
+    bijective = True
+
+    def _call(self, x: Tensor) -> Tensor:
+        return torch.cat([x[..., :1], x[..., 1:].exp()], -1).cumsum(-1)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return torch.cat([y[..., :1], y.diff(dim=-1).log()], -1)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x[..., 1:].sum(-1)
+
+
+class _CholeskyTransform(Transform):
+    """The logarithm of a Cholesky factor's diagonal, then the entries below it."""
+
+    domain = constraints.real_vector
+    codomain = constraints.lower_cholesky
+    bijective = True
+
+    @staticmethod
+    def _rows(x: Tensor) -> int:
+        return math.isqrt(2 * x.shape[-1])
+
+    def _call(self, x: Tensor) -> Tensor:
+        n = self._rows(x)
+        row, column = torch.tril_indices(n, n, -1, device=x.device)
+        factor = x[..., :n].exp().diag_embed().flatten(-2)
+        return factor.index_add(-1, row * n + column, x[..., n:]).unflatten(-1, (n, n))
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        row, column = torch.tril_indices(y.shape[-1], y.shape[-1], -1, device=y.device)
+        return torch.cat([y.diagonal(dim1=-2, dim2=-1).log(), y[..., row, column]], -1)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return x[..., : self._rows(x)].sum(-1)
+
+
+class _CovarianceTransform(_CholeskyTransform):
+    """A positive-definite matrix, through its Cholesky factor."""
+
+    codomain = constraints.positive_definite  # type: ignore[assignment]
+
+    def _call(self, x: Tensor) -> Tensor:
+        factor = super()._call(x)
+        return factor @ factor.mT
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return super()._inverse(torch.linalg.cholesky(y))
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        n = self._rows(x)
+        return (x[..., :n] * torch.arange(n + 1, 1, -1, device=x.device)).sum(-1) + n * math.log(2)
+
+
+_OWN_TRANSFORMS: dict[type, type[Transform]] = {
+    _Ordered: _OrderedTransform,
+    type(constraints.lower_cholesky): _CholeskyTransform,
+    type(constraints.positive_definite): _CovarianceTransform,
+}
+
+
+def transform_onto(constraint: object, name: str) -> Transform:
+    """The bijection for variable `name`; torch's own wherever it has one."""
+    if not isinstance(constraint, constraints.Constraint):
+        raise TypeError(
+            f"The constraint on {name!r} must come from torch.distributions.constraints, such as "
+            f"constraints.positive; got {constraint!r}."
+        )
+    if constraints.is_dependent(constraint):
+        raise ValueError(f"The constraint on {name!r} depends on parameters; give it fixed bounds.")
+    if constraint.is_discrete:
+        raise ValueError(f"The constraint on {name!r} is discrete. Sum that variable out of log_prob.")
+    if type(constraint) in _OWN_TRANSFORMS:
+        return _OWN_TRANSFORMS[type(constraint)]()
+    try:
+        return biject_to(constraint)
+    except NotImplementedError:
+        raise ValueError(f"The constraint {constraint} on {name!r} has no known bijection.") from None

@@ -1,0 +1,145 @@
+"""The user's function as a batched value and gradient, by the fastest route that is faithful to it."""
+
+import contextlib
+import functools
+import math
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchmc.cache import Cache
+from torchmc.model.guard import Guard, validating
+from torchmc.model.layout import Layout
+from torchmc.tracing import Recording, Untraceable, record
+from torchmc_flows import Point
+
+_BATCHED: Cache[Callable[..., tuple[Tensor, ...]]] = Cache()
+
+
+class PerformanceWarning(UserWarning):
+    """Sampling is right but takes a slower route."""
+
+
+class Density(NamedTuple):
+    """`function(positions [n, d], *constants)` gives log densities and gradients.
+
+    `key` names the function's graph, and is None when it has none.
+    """
+
+    function: Callable[..., tuple[Tensor, ...]]
+    constants: tuple[Tensor, ...] = ()
+    key: Hashable = None
+
+    def __call__(self, position: Tensor) -> Point:
+        log_density, gradient = self.function(position, *self.constants)
+        return Point(position, log_density, gradient)
+
+
+class Model(NamedTuple):
+    log_prob: Callable[..., Tensor]
+    layout: Layout
+    args: tuple[Any, ...]
+    batched: bool
+
+    def value(self, flat: Tensor) -> Tensor:
+        """The user's log density plus Jacobian at one point `[d]`, or at `[n, d]` if it is batched."""
+        if self.batched and flat.dim() == 1:
+            return self.value(flat[None])[0]
+        parameters, log_det = self.layout.constrain(flat)
+        with validating():
+            value = self.log_prob(parameters, *self.args)
+        if not isinstance(value, Tensor):
+            if isinstance(value, float) and not math.isfinite(value):
+                return flat.new_full(flat.shape[:-1], -math.inf)
+            raise TypeError(f"log_prob must return a tensor; got {type(value).__name__}.")
+        if value.numel() != flat.shape[:-1].numel():
+            wanted = "one value per chain" if self.batched else "a scalar; sum its terms"
+            raise ValueError(f"log_prob returned shape {tuple(value.shape)}, but must return {wanted}.")
+        return (value.reshape(flat.shape[:-1]) + log_det).to(flat.dtype)
+
+    def value_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        """As `value`, with minus infinity if any distribution check or factorisation failed."""
+        with torch.inference_mode(False), torch.enable_grad(), Guard() as guard:
+            leaf = (flat.clone() if flat.is_inference() else flat.detach()).requires_grad_()
+            value = self.value(leaf)
+            if value.requires_grad:
+                (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=True)
+            else:
+                gradient = torch.zeros_like(flat)
+            if guard.checks:
+                valid = functools.reduce(torch.logical_and, guard.checks)
+                value = value.detach().where(valid, -math.inf)
+        return value.detach(), gradient
+
+    def one_by_one(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = positions.new_full(positions.shape[:1], -math.inf), torch.zeros_like(positions)
+        for index in positions.isfinite().all(-1).nonzero().flatten().tolist():
+            values[index], gradients[index] = self.value_and_gradient(positions[index])
+        return values, gradients
+
+    def all_at_once(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        values, gradients = self.value_and_gradient(positions)
+        # A failed check does not say which chain failed it.
+        return self.one_by_one(positions) if values.isneginf().all() else (values, gradients)
+
+    def traced(self, position: Tensor) -> Density:
+        """Record the density at one point and batch the recording with `vmap`."""
+        recording = record(self.value_and_gradient, [position])
+        function = _BATCHED.get(recording.key, lambda: _batch(recording))
+        return Density(function, recording.constants, recording.key)
+
+    def untraced(self) -> Density:
+        return Density(self.all_at_once if self.batched else self.one_by_one)
+
+    def density(self, check: Point) -> Density:
+        """The traced density if it reproduces the directly evaluated `check`, or else the slow route."""
+        try:
+            density = self.traced(check.position[0])
+            if not agree(density(check.position), check):
+                raise Untraceable("its recording gives other values than it does")
+        except Exception as cause:
+            # The function has already run untraced, so this is no error of the user's.
+            if not self.batched:
+                warnings.warn(
+                    f"log_prob is evaluated one chain at a time, which is slow, because {cause}. Use "
+                    "torch.where in place of Python branches, or batch it yourself and pass batched=True.",
+                    PerformanceWarning,
+                    stacklevel=2,
+                )
+            return self.untraced()
+        return density
+
+    def renewed(self, old: Density, positions: Tensor) -> Density:
+        """The density as it is now. Only a graph unlike the `old` one needs checking again."""
+        if old.key is None:
+            return self.untraced()
+        with contextlib.suppress(Untraceable):
+            if (density := self.traced(positions[0])).key == old.key:
+                return density
+        return self.density(Point(positions, *self.one_by_one(positions)))
+
+
+def _batch(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
+    graph = torch.func.functionalize(recording.graph()) if recording.mutates else recording.graph()
+    return torch.vmap(graph, in_dims=(0, *[None] * len(recording.constants)))
+
+
+def agree(first: Any, second: Any) -> bool:
+    """Whether two tuples of `[chain, ...]` tensors match, up to rounding, for most chains.
+
+    Rounding can tip a comparison in one chain, while a wrong graph is wrong in all of them.
+    """
+    matches = []
+    for a, b in zip(first, second, strict=True):
+        a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+        same = a == b
+        if a.is_floating_point():
+            size = 1 + b.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
+            same |= ((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.25 * size) | ~(
+                a.isfinite() | b.isfinite()
+            )
+        matches.append(same.all(-1))
+    return bool(torch.stack(matches).all(0).float().mean() >= 0.75)

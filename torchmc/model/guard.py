@@ -1,0 +1,50 @@
+"""Turns the failures that would stop every chain into a flag for the one chain that met them."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
+
+_REPORTING_VERSIONS = {
+    torch.linalg.cholesky: torch.linalg.cholesky_ex,
+    torch.linalg.inv: torch.linalg.inv_ex,
+    torch.linalg.solve: torch.linalg.solve_ex,
+    torch.inverse: torch.linalg.inv_ex,
+    Tensor.inverse: torch.linalg.inv_ex,
+}
+_VALIDATION_LOCK = threading.RLock()
+
+
+class Guard(TorchFunctionMode):
+    """While active, distribution checks and factorisations append to `checks` instead of raising."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.checks: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._is_all_true:
+            self.checks.append(args[0].all())
+            return True
+        if func in _REPORTING_VERSIONS:
+            result, status = _REPORTING_VERSIONS[func](*args, **(kwargs or {}))
+            self.checks.append((status == 0).all())
+            return result
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def validating() -> Iterator[None]:
+    """Switch distribution checks on: without them a value outside a support can get a finite density."""
+    with _VALIDATION_LOCK:
+        before = Distribution._validate_args
+        Distribution.set_default_validate_args(True)
+        try:
+            yield
+        finally:
+            Distribution.set_default_validate_args(before)

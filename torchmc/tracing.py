@@ -1,0 +1,212 @@
+"""Record the tensor operations that a function performs on its inputs.
+
+Recording costs about one ordinary call, so a model is recorded afresh on every public call. Whatever
+does not depend on the inputs (data, weights, closures) comes out as `constants`, and every Python
+number and branch taken shows in `key`. Equal keys therefore mean equal graphs, never a stale one.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+_INDEXING = {
+    aten.index.Tensor,
+    aten.index_put.default,
+    aten.index_put_.default,
+    aten._index_put_impl_.default,
+}
+_EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+
+
+class Untraceable(Exception):
+    """The function does something that a fixed graph cannot repeat."""
+
+
+class _View(NamedTuple):
+    """Names a tensor by the memory that it reads, which survives `detach` and autograd's repacking."""
+
+    storage: int
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, t: Tensor) -> "_View":
+        return cls(t.untyped_storage()._cdata, int(t.storage_offset()), t.shape, t.stride(), t.dtype)
+
+
+class _Call(NamedTuple):
+    operator: Any
+    args: tuple
+    kwargs: dict[str, Any]
+    inputs: list[_View]
+    outputs: list[_View | None]
+    many: bool
+
+
+class _Slot(NamedTuple):
+    """A value in a recording: the `part`-th result of step `source`, or an input if that is negative."""
+
+    source: int
+    part: int
+
+
+class Recording(NamedTuple):
+    """`graph()(*inputs, *constants)` repeats the recorded call; `elements` counts the numbers written."""
+
+    steps: tuple[tuple[Any, tuple, tuple, bool], ...]
+    results: tuple[_Slot, ...]
+    inputs: int
+    constants: tuple[Tensor, ...]
+    elements: int
+    key: Hashable
+
+    @property
+    def mutates(self) -> bool:
+        return any(operator._schema.is_mutable for operator, *_ in self.steps)
+
+    def graph(self) -> Callable[..., tuple[Tensor, ...]]:
+        graph = fx.Graph()
+        tracer = fx.proxy.GraphAppendingTracer(graph)
+        count = self.inputs + len(self.constants)
+        values: dict[int, Any] = {-1: [fx.Proxy(graph.placeholder(f"x{i}"), tracer) for i in range(count)]}
+
+        def fill(argument: Any) -> Any:
+            if isinstance(argument, _Slot):
+                return values[argument.source][argument.part].node
+            return [fill(part) for part in argument] if isinstance(argument, tuple) else argument
+
+        for index, (operator, args, kwargs, many) in enumerate(self.steps):
+            node = graph.call_function(operator, tuple(fill(args)), {k: fill(v) for k, v in kwargs})
+            values[index] = fx.Proxy(node, tracer) if many else [fx.Proxy(node, tracer)]
+        graph.output(tuple(fill(self.results)))
+        if not self.mutates:
+            graph.eliminate_dead_code()
+        return fx.GraphModule(torch.nn.Module(), graph).forward
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.calls: list[_Call] = []
+        # Holding every tensor keeps its storage from being reused under the same name.
+        self.tensors: dict[_View, Tensor] = {_View.of(t): t for t in inputs}
+        self.dependent = {view.storage for view in self.tensors}
+        self.read: set[int] = set()
+        self.rewritten: set[int] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping would import Dynamo, which takes a second.
+
+    def depends(self, t: Tensor) -> bool:
+        return t.untyped_storage()._cdata in self.dependent
+
+    def _name(self, argument: Any, seen: list[_View]) -> Any:
+        if isinstance(argument, Tensor):
+            view = _View.of(argument)
+            self.tensors.setdefault(view, argument)
+            seen.append(view)
+            return view
+        if isinstance(argument, list | tuple):
+            return tuple(self._name(part, seen) for part in argument)
+        return argument
+
+    def _as_positions(self, indices: Sequence[Tensor | None]) -> Iterator[Tensor | None]:
+        """Turn boolean masks into positions, so that the graph's shapes are fixed."""
+        for index in indices:
+            if index is None or index.dtype != torch.bool:
+                yield index
+            elif self.depends(index):
+                raise Untraceable("it indexes with a mask that depends on the parameters")
+            else:
+                yield from index.nonzero().T.contiguous()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _INDEXING:
+            args = (args[0], list(self._as_positions(args[1])), *args[2:])
+        elif func is aten.lift_fresh.default:
+            func = aten.clone.default
+        inputs: list[_View] = []
+        named = self._name(args, inputs), {key: self._name(value, inputs) for key, value in kwargs.items()}
+        dependent = any(view.storage in self.dependent for view in inputs)
+        reads_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
+        if dependent and reads_values and func not in _INDEXING:
+            raise Untraceable("it branches on, or reads out, a value that depends on the parameters")
+        result = func(*args, **kwargs)
+        many = isinstance(result, list | tuple)
+        outputs = [
+            self._name(t, []) if isinstance(t, Tensor) else None for t in (result if many else [result])
+        ]
+        written = {view.storage for view in outputs if view}
+        if func._schema.is_mutable:
+            self.rewritten |= written if dependent else written & self.read
+        if dependent:
+            self.dependent |= written
+            self.read.update(view.storage for view in inputs)
+        if func is not aten.detach.default:
+            self.calls.append(_Call(func, *named, inputs, outputs, many))
+        return result
+
+
+class _ExportWatch(TorchFunctionMode):
+    """Catches the ways to read a tensor that bypass the dispatcher."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _EXPORTS and self.recorder.depends(args[0]):
+            raise Untraceable("it takes a value that depends on the parameters out of PyTorch")
+        return func(*args, **(kwargs or {}))
+
+
+def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
+    """Call `function(*inputs)` once and keep the operations that depend on `inputs`."""
+    inputs = [t.detach().clone() for t in inputs]
+    recorder = _Recorder(inputs)
+    with _ExportWatch(recorder), recorder:
+        results = function(*inputs)
+
+    slots = {_View.of(t): _Slot(-1, index) for index, t in enumerate(inputs)}
+    live = {view.storage for view in slots} | recorder.rewritten
+    constants: list[Tensor] = []
+
+    def slot(argument: Any) -> Any:
+        if not isinstance(argument, _View):
+            return tuple(map(slot, argument)) if isinstance(argument, tuple) else argument
+        if argument not in slots:
+            if argument.storage in live:
+                raise Untraceable("it writes into a tensor that outlives the call")
+            slots[argument] = _Slot(-1, len(inputs) + len(constants))
+            constants.append(recorder.tensors[argument].detach())
+        return slots[argument]
+
+    steps: list[tuple[Any, tuple, tuple, bool]] = []
+    elements = 0
+    for call in recorder.calls:
+        if any(view.storage in live for view in (*call.inputs, *call.outputs) if view):
+            kwargs = tuple((key, slot(value)) for key, value in call.kwargs.items())
+            steps.append((call.operator, slot(call.args), kwargs, call.many))
+            for part, view in enumerate(call.outputs):
+                if view:
+                    slots[view] = _Slot(len(steps) - 1, part)
+                    elements += 0 if view.storage in live else recorder.tensors[view].numel()
+                    live.add(view.storage)
+    outputs = tuple(slot(_View.of(t)) for t in results)
+    # The text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
+    key = repr(steps), outputs, signature([*inputs, *constants])
+    return Recording(tuple(steps), outputs, len(inputs), tuple(constants), elements, key)
+
+
+def signature(tensors: Sequence[Any]) -> Hashable:
+    """All that a graph assumes of its inputs; anything but a tensor stands for itself."""
+    return tuple((t.shape, t.stride(), t.dtype, t.device) if isinstance(t, Tensor) else t for t in tensors)

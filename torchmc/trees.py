@@ -1,0 +1,34 @@
+"""Nested tuples of tensors. These run between ticks, where torch's general pytrees cost too much."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+Tree = TypeVar("Tree")
+
+
+def leaves(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple):
+        return [leaf for part in tree for leaf in leaves(part)]
+    return [tree] if isinstance(tree, Tensor) else []
+
+
+def structure(tree: Any) -> Hashable:
+    if isinstance(tree, tuple):
+        return (type(tree), *map(structure, tree))
+    return Tensor if isinstance(tree, Tensor) else tree
+
+
+def each(function: Callable[..., Tensor], tree: Tree, *others: Any) -> Tree:
+    """Apply `function` to the tensors that stand in the same place in each tree."""
+    if isinstance(tree, tuple):
+        parts = [each(function, *group) for group in zip(tree, *others, strict=True)]
+        return tuple.__new__(type(tree), parts)
+    return function(tree, *others) if isinstance(tree, Tensor) else tree  # type: ignore[return-value]
+
+
+def refill(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
+    """A tree of the same structure, holding the next of `tensors`."""
+    source = iter(tensors)
+    return each(lambda _: next(source), tree)

@@ -1,0 +1,1 @@
+"""The stages that take chains from dispersed starts to frozen tuning."""

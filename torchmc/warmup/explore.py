@@ -1,0 +1,65 @@
+"""The first stage: unadjusted dynamics carry the chains to the posterior while the linear map is fitted."""
+
+from typing import NamedTuple
+
+import torch
+
+from torchmc.adaptation.fisher import Evidence, columns_for, fit_linear
+from torchmc.execution.chains import Chains
+from torchmc.execution.engine import Engine
+from torchmc.kernels import Unadjusted
+from torchmc.trees import each
+from torchmc.warmup.stragglers import restarted, stragglers
+from torchmc.warmup.window import Allowance, most_slices
+from torchmc_flows import Linear, Point, to_latent, to_model
+
+_FIRST_STEP = 0.1
+_COHERENCE = 2.0
+_SHORTEST_WINDOW = 6
+_MOST_TICKS = 1500
+_FIT_SLICES = 64
+_PATIENCE = 100  # Ticks before any chain may be called a straggler.
+
+
+class Explored(NamedTuple):
+    point: Point
+    linear: Linear
+    evidence: Evidence
+    restarts: int
+
+
+def _near_equilibrium(points: Point) -> bool:
+    """Whether latent points obey `E[-(x - mean) g] = 1`, with no chain still far below the others."""
+    position, log_density, gradient = points
+    size = position.shape[-1]
+    virial = -((position - position.mean((0, 1))) * gradient).mean((0, 2))
+    early, late = (half.mean(0) for half in log_density.tensor_split(2))
+    climb = (late - early).median() / (size / 2) ** 0.5
+    return bool((virial.median() > 0.3) & (virial.median() < 1.6) & (climb < 0.7) & (virial.max() < 10))
+
+
+def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
+    position = point.position
+    chain_count, size = position.shape
+    scale = point.gradient.abs().median(0).values.clamp(1e-2, 1e20).rsqrt()
+    linear = Linear.diagonal(position.mean(0), scale, columns_for(size))
+    chains = Chains(engine, Unadjusted(), linear, _FIRST_STEP, _COHERENCE).start(point)
+    evidence, calm, restarts = Evidence(), 0, 0
+    limit = min(_MOST_TICKS, allowance.left * 0.4)
+    while calm < 2 and evidence.now < limit:
+        ticks = int(max(_SHORTEST_WINDOW, 48 / chain_count, evidence.now / 5))
+        latent, _ = allowance.run(chains, "exploring", ticks, ticks, lambda _: None)
+        points = to_model(linear, latent)
+        point = each(lambda t: t[-1], points)
+        evidence.add(points, ticks)
+        calm = calm + 1 if _near_equilibrium(latent) else 0
+        step = chains.state.step
+        if evidence.now > _PATIENCE and (stuck := stragglers(latent)).any():
+            point, restarts, calm = restarted(point, stuck), restarts + int(stuck.sum()), 0
+            step = torch.where(stuck, _FIRST_STEP, step)
+        linear = chains.geometry = fit_linear(*evidence.recent(most_slices(position, _FIT_SLICES)), linear)
+        chains.bind(point)
+        # A better map allows a longer step at once, which the controller would take many ticks to find.
+        step = step.clamp_min(_FIRST_STEP / (1 + evidence.now))
+        chains.state = chains.state._replace(point=to_latent(linear, point), step=step)
+    return Explored(point, linear, evidence, restarts)

@@ -1,0 +1,117 @@
+"""Adjusted warmup of one kernel in one geometry: tunes it, and measures what a draw costs."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmc.adaptation.fisher import Evidence, fit_linear
+from torchmc.adaptation.step_size import StepAdam
+from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, split
+from torchmc.execution.chains import Chains
+from torchmc.execution.engine import Engine
+from torchmc.kernels import Kernel, Report
+from torchmc.trees import each
+from torchmc.warmup.stragglers import restarted, stragglers
+from torchmc.warmup.window import Allowance, most_slices
+from torchmc_flows import Bijection, Composed, Linear, Point, to_latent, to_model
+
+FIRST_WINDOW = 32
+_UPDATES_PER_WINDOW = 8
+_FIT_SLICES = 128
+_SETTLED_TIMES = 6  # Autocorrelation times in a window.
+_SETTLED_STEP_CHANGE = 0.2
+
+
+def misfit(latent: Point) -> Tensor:
+    """Each coordinate's Fisher divergence from a standard normal, with wild points tamed."""
+    return (latent.position + latent.gradient).square().clamp_max(25).flatten(0, -2).mean(0)
+
+
+def _widest_scale(position: Tensor) -> float:
+    """The standard deviation of the widest direction, found on half of the points and read off the rest."""
+    rows = (position - position.mean((0, 1))).transpose(0, 1).flatten(0, 1)
+    search, held_out = rows.tensor_split(2)
+    variance = rows.square().mean(0)
+    direction = variance
+    for _ in range(4):
+        direction = torch.nn.functional.normalize(search @ direction @ search, dim=0)
+    return float(torch.fmax((held_out @ direction).square().mean(), variance.max()).nan_to_num(1).sqrt())
+
+
+def _least_ess(series: Tensor) -> Tensor:
+    halves = split(series)
+    return ess(torch.cat([halves, (halves - halves.mean((1, 2), keepdim=True)).abs()])).view(2, -1).amin(0)
+
+
+class Trial:
+    """Chains under `flow` (if any) over a `linear` map that is refitted after each window.
+
+    `cost` is the gradients that one effective draw of the slowest coordinate took in the last window.
+    """
+
+    def __init__(
+        self, engine: Engine, kernel: Kernel, linear: Linear, flow: Bijection | None, seen: Point
+    ) -> None:
+        """`seen` holds model-space points `[time, chain, d]`, and the chains start from the last."""
+        self.linear, self.flow, self.seen = linear, flow, seen
+        self.misfit = misfit(to_latent(self.geometry, seen))
+        step = kernel.first_step(len(self.misfit), float(self.misfit.sum()))
+        self.chains = Chains(engine, kernel, self.geometry, step, 1.0).start(each(lambda t: t[-1], seen))
+        self.evidence = Evidence()
+        self.adam = StepAdam()
+        self.window = self.restarts = 0
+        self.cost = math.inf
+        self.ticks_per_transition = 1.0
+        self.settled = False
+
+    @property
+    def geometry(self) -> Bijection:
+        return self.linear if self.flow is None else Composed(self.linear, self.flow)
+
+    def advance(self, allowance: Allowance, ticks: int = 0) -> None:
+        """Run a window, by default twice as long as the last, and retune from it."""
+        chains = self.chains
+        self.window = ticks = int(min(ticks or 2 * self.window or FIRST_WINDOW, max(1, allowance.left)))
+        steps, transitions = [], []
+
+        def observe(report: Report) -> None:
+            sums = torch.stack([report.finished.mean(1).sum(), report.tried.sum(), report.acceptance.sum()])
+            finished, tried, acceptance = sums.tolist()
+            if tried:
+                goal = chains.kernel.acceptance_goal(chains.step, chains.coherence)
+                step = self.adam.update(chains.step, acceptance / tried, goal)
+                chains.step = min(step, chains.kernel.longest_step)
+            steps.append(chains.step)
+            transitions.append(finished)
+
+        phase = "tuning" if self.flow is None else "tuning with a flow"
+        latent, every = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe)
+        self.ticks_per_transition = ticks / max(1, sum(transitions))
+        if len(latent.position) >= 2 * FEWEST_DRAWS:
+            effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())
+            self.cost = max(1, every * latent.log_density.numel() / effective)
+            chains.coherence = max(1.0, _widest_scale(latent.position))
+            improved = self._refit(latent)
+            steady = abs(math.log(steps[-1] / steps[len(steps) // 2])) < _SETTLED_STEP_CHANGE
+            self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
+
+    def _refit(self, latent: Point) -> bool:
+        """Refit the linear map and restart stragglers; say whether that changed much."""
+        inner = to_model(self.linear, latent)
+        self.evidence.add(inner, self.window)
+        self.seen = inner if self.flow is None else to_model(self.flow, inner)
+        recent = self.evidence.recent(most_slices(latent.position[0], _FIT_SLICES))
+        self.linear = fit_linear(*recent, self.linear)
+        before, self.misfit = float(misfit(latent).sum()), misfit(to_latent(self.linear, inner))
+        improved = before > 2 * float(self.misfit.sum()) + 0.3
+
+        point = each(lambda t: t[-1], self.seen)
+        if (stuck := stragglers(latent)).any():
+            point, improved = restarted(point, stuck), True
+            self.restarts += int(stuck.sum())
+        if improved:
+            self.adam = StepAdam()
+        self.chains.geometry = self.geometry
+        self.chains.start(point)
+        return improved

@@ -1,0 +1,48 @@
+"""A stretch of warmup ticks, and the allowance that all stretches draw on."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchmc.execution.chains import Chains
+from torchmc.kernels import Report
+from torchmc.progress import Progress
+from torchmc_flows import Point
+
+_MOST_SLICES = 256
+_WINDOW_ELEMENTS = 2**24
+
+
+def most_slices(position: Tensor, wanted: int = _MOST_SLICES) -> int:
+    """How many snapshots of all the chains to hold at once."""
+    return max(8, min(wanted, _WINDOW_ELEMENTS // position.numel()))
+
+
+@dataclass
+class Allowance:
+    """The ticks that warmup may still run."""
+
+    progress: Progress
+    left: float = math.inf
+
+    def run(
+        self, chains: Chains, phase: str, ticks: int, block: int, observe: Callable[[Report], None]
+    ) -> tuple[Point, int]:
+        """Run `ticks` ticks and `observe` each block. Returns latent snapshots and the ticks between them."""
+        position = chains.state.point.position
+        ticks = int(max(1, min(ticks, self.left)))
+        every, block = (
+            math.ceil(ticks / most_slices(position)),
+            min(block, chains.engine.longest_block(position)),
+        )
+        snapshots = []
+        for done in range(0, ticks, block):
+            points, report = chains.advance(min(block, ticks - done), ticks - done)
+            snapshots += points[(ticks - 1 - done) % every :: every]
+            observe(report)
+            self.progress.warmup(phase, chains.engine.evaluations)
+        self.left -= ticks
+        return Point(*map(torch.stack, zip(*snapshots, strict=True))), every
