@@ -10,15 +10,26 @@ from benchmarks.targets import Target
 from benchmarks.targets.namespace import jax_namespace
 
 WARMUP = 500
+# The first window's 25 draws give a covariance of full rank up to about this dimension.
+UNREGULARISED_DIMENSIONS = 10
 
 
 class NumPyro:
     def __init__(self, target: Target, dense: bool = False) -> None:
         log_prob = target.flat_log_prob(jax_namespace())
         init_kernel, sample_kernel = hmc(lambda position: -log_prob(position), algo="NUTS")
+        # NumPyro's shrinkage is not scale-free, and ruins a dense matrix with small variances.
+        regularise = not dense or target.dimension > UNREGULARISED_DIMENSIONS
 
         def start(position: jax.Array, key: jax.Array) -> HMCState:
-            return init_kernel(position, WARMUP, dense_mass=dense, trajectory_length=None, rng_key=key)
+            return init_kernel(
+                position,
+                WARMUP,
+                dense_mass=dense,
+                regularize_mass_matrix=regularise,
+                trajectory_length=None,
+                rng_key=key,
+            )
 
         def transition(state: HMCState) -> tuple[HMCState, tuple[jax.Array, jax.Array]]:
             state = sample_kernel(state)

@@ -31,7 +31,7 @@ class Entrant:
 
 # Likely winners come first, so that the others can be stopped as soon as they are beaten.
 PEERS = {
-    "nutpie_low_rank": Entrant("nutpie.Nutpie", {"low_rank": True}, ONE_BLAS_THREAD, largest_dimension=1000),
+    "nutpie_low_rank": Entrant("nutpie.Nutpie", {"low_rank": True}, ONE_BLAS_THREAD),
     "numpyro_dense": Entrant("numpyro.NumPyro", {"dense": True}, JAX_SETTINGS, largest_dimension=1000),
     "nutpie": Entrant("nutpie.Nutpie", {}, ONE_BLAS_THREAD),
     "numpyro": Entrant("numpyro.NumPyro", {}, JAX_SETTINGS),
