@@ -10,6 +10,7 @@ from torchmc_flows._zuko import AutoregressiveTransform, ComposedTransform
 from torchmc_flows.linear import Linear
 
 HEADS = 6
+CURVED_HEADS = [0, 1, 5]  # With no slope in these, a layer is a linear map.
 
 
 def conditional(heads: Tensor) -> tuple[Tensor, Tensor]:

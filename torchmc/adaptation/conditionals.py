@@ -10,25 +10,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.adaptation.least_squares import Problems, reweighted, robust_loss, solve
+from torchmc.adaptation.least_squares import Problems, reweighted, solve
 from torchmc_flows import Layer, Warp
-from torchmc_flows.iaf import HEADS, conditional
+from torchmc_flows.iaf import CURVED_HEADS, HEADS, conditional
 
 PARENTS = 4
-_EXACT_LOSS = 1e-5
+_EXACT_LOSS = 1e-4
+_NEGLIGIBLE_LOSS = 0.01
 _WORTHWHILE_GAIN = 0.08  # In the logarithm of the loss, for one more parent.
 _EFFECTIVE_POINTS = 200
 
 
 class Conditionals(NamedTuple):
-    """Per child: `parents` and the `gains` that each brought, `[child, p]`, and weights `[child, head, 1 + p]`.
-
-    A slot with no gain is unused, and has zero weights.
-    """
+    """Per child: `parents` and which slots are `used`, `[child, p]`, and weights `[child, head, 1 + p]`."""
 
     parents: Tensor
-    gains: Tensor
+    used: Tensor
     weights: Tensor
+
+
+class Merits(NamedTuple):
+    """Per child: its loss, and by how much the log loss rises without each parent, or without curvature."""
+
+    loss: Tensor
+    parents: Tensor
+    curvature: Tensor
 
 
 def _conditional_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
@@ -55,8 +61,8 @@ def unconditional(position: Tensor, gradient: Tensor, slots: int) -> Conditional
     weights = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0).clone()
     scale = (position.abs().mean(1) / gradient.abs().mean(1)).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
     weights[:, :2, 0] -= 2 * scale.log()[:, None]
-    gains = position.new_zeros(len(position), slots)
-    return Conditionals(gains.long(), gains, weights)
+    parents = torch.zeros(len(position), slots, dtype=torch.long, device=position.device)
+    return Conditionals(parents, parents.bool(), weights)
 
 
 def promise(
@@ -83,7 +89,7 @@ def choose_parents(
     """Add to each child its most promising parent, refit, and repeat while that pays."""
     own, force, values = position[children], gradient[children], position[candidates]
     fit = unconditional(own, force, slots)
-    loss = robust_loss(_problems(own, force, own[:, None][:, :0]).linearise(fit.weights[..., :1])[0])
+    loss = _problems(own, force, own[:, None][:, :0]).loss(fit.weights[..., :1])
     barred = children[:, None] == candidates
     # The best of many useless candidates explains this much by chance.
     chance = (2 + math.log(len(candidates))) / _EFFECTIVE_POINTS
@@ -104,21 +110,36 @@ def choose_parents(
         active = active[paid]
         fit.parents[active, : slot + 1] = parents[paid]
         fit.weights[active, :, : slot + 2] = weights[paid]
-        fit.gains[active, slot], loss[active], barred[active, best[paid]] = gain[paid], new_loss[paid], True
+        fit.used[active, slot], loss[active], barred[active, best[paid]] = True, new_loss[paid], True
     return fit
 
 
-def refine(
-    position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int
-) -> Tensor:
+def _posed(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals) -> tuple[Problems, Tensor]:
+    """The problems and their weights, less the slots that no child uses."""
+    slots = int(fit.used.sum(1).max())
+    inputs = position[fit.parents[:, :slots]] * fit.used[:, :slots, None]
+    return _problems(position[children], gradient[children], inputs), fit.weights[..., : 1 + slots]
+
+
+def refine(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int) -> Conditionals:
     """New weights for the same parents."""
-    used = fit.gains > 0
-    slots = int(used.sum(1).max())
-    inputs = position[fit.parents[:, :slots]] * used[:, :slots, None]
-    weights = fit.weights.clone()
-    problems = _problems(position[children], gradient[children], inputs)
-    weights[..., : 1 + slots] = solve(problems, weights[..., : 1 + slots], iterations)[0]
-    return weights
+    weights, _ = solve(*_posed(position, gradient, children, fit), iterations)
+    return fit._replace(weights=torch.cat([weights, fit.weights[..., weights.shape[-1] :]], -1))
+
+
+def merits(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals) -> Merits:
+    problems, weights = _posed(position, gradient, children, fit)
+    loss = problems.loss(weights)
+
+    def rise(heads: list[int], slots: slice) -> Tensor:
+        without = weights.clone()
+        without[:, heads, slots] = 0
+        return ((problems.loss(without) + _NEGLIGIBLE_LOSS) / (loss + _NEGLIGIBLE_LOSS)).log().clamp(0, 5)
+
+    parents = position.new_zeros(fit.parents.shape)
+    for slot in range(weights.shape[-1] - 1):
+        parents[:, slot] = rise(list(range(HEADS)), slice(1 + slot, 2 + slot))
+    return Merits(loss, parents, rise(CURVED_HEADS, slice(1, None)))
 
 
 def fit_warp(position: Tensor, gradient: Tensor, iterations: int) -> Warp:

@@ -1,7 +1,7 @@
 """Learns a flow's variable order from draws and scores, by peeling a hierarchy from its leaves up.
 
-At each level the coordinates that others depend on are hubs, and the rest are fitted given the hubs.
-Taking those out leaves the hubs' marginal scores, on which the next level is found.
+A leaf is a coordinate whose score a few others explain well, and not by a linear map alone. Making the
+leaves latent leaves their parents with marginal scores, in which the next leaves are found.
 """
 
 from typing import NamedTuple
@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation import conditionals
-from torchmc.adaptation.conditionals import PARENTS, Conditionals
+from torchmc.adaptation.conditionals import PARENTS, Conditionals, Merits
 from torchmc.trees import each
-from torchmc_flows import IAF, Composed, Layer, Linear, Point, to_latent
+from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp, to_latent
 
 _MOST_CANDIDATES = 256
-_LEAST_INFLUENCE = 0.25
+_MOST_ROUNDS = 7
+_ITERATIONS = 5
+# Rises in log loss.
+_CURVED = 0.15
+_STRONG = 0.7
 
 
 class Level(NamedTuple):
@@ -31,9 +35,9 @@ class Hierarchy(NamedTuple):
 
 
 def layer_widths(dimension: int) -> list[int]:
-    """How many leading coordinates each layer spans, leaves first. Fixed widths keep one compiled graph."""
-    widths = [dimension, min(dimension - 1, max(32, dimension // 2)), min(dimension - 2, 16)]
-    return [width for width in widths if width > 1]
+    """How many leading coordinates each layer spans, leaves first. Fixed widths keep the graphs few."""
+    widths = [dimension, max(64, dimension // 2), max(32, dimension // 16), 16]
+    return [min(width, dimension - 1 - height) for height, width in enumerate(widths[: dimension - 1])]
 
 
 def _slots(dimension: int) -> int:
@@ -42,8 +46,7 @@ def _slots(dimension: int) -> int:
 
 def _as_layer(level: Level, places: Tensor, width: int) -> Layer:
     layer = Layer.identity(level.fit.parents.shape[1], width, level.fit.weights)
-    # An unused slot reads the first coordinate in the order, which no layer changes.
-    layer.parents[:, places[level.children]] = (places[level.fit.parents] * (level.fit.gains > 0)).T
+    layer.parents[:, places[level.children]] = places[level.fit.parents].T
     layer.weights[..., places[level.children]] = level.fit.weights.permute(2, 1, 0)
     return layer
 
@@ -58,23 +61,37 @@ def _by_coordinate(point: Point) -> tuple[Tensor, Tensor]:
     return point.position.T.contiguous(), point.gradient.T.contiguous()
 
 
-def _hubs(position: Tensor, gradient: Tensor, active: Tensor, most: int) -> Tensor:
-    """The active coordinates that a less influential one depends on, the most influential first."""
-    candidates = active
-    if len(active) > _MOST_CANDIDATES:
-        # Hubs shared by many children show in any sample of them, which keeps the cost linear.
-        sample = active[:: len(active) // _MOST_CANDIDATES]
-        own, force = position[sample], gradient[sample]
-        fit = conditionals.unconditional(own, force, 0)
-        shares = conditionals.promise(own, force, fit, own[:, None][:, :0], position[active])
-        shares = shares.masked_fill(sample[:, None] == active, 0)
-        candidates = active[shares.square().sum(0).topk(_MOST_CANDIDATES).indices]
-    fit = conditionals.choose_parents(position, gradient, active, candidates, min(3, len(active) - 1), 3)
-    influence = position.new_zeros(len(position)).index_add(0, fit.parents.flatten(), fit.gains.flatten())
-    upward = (fit.gains > 0) & (influence[fit.parents] > influence[active, None])
-    hubs = fit.parents[upward].unique()
-    hubs = hubs[influence[hubs] > _LEAST_INFLUENCE]
-    return hubs[influence[hubs].argsort(descending=True)[:most]]
+def _shortlist(position: Tensor, gradient: Tensor, active: Tensor) -> Tensor:
+    """Candidate parents. One shared by many children shows in any sample of them, at linear cost."""
+    if len(active) <= _MOST_CANDIDATES:
+        return active
+    sample = active[:: len(active) // _MOST_CANDIDATES]
+    own, force = position[sample], gradient[sample]
+    fit = conditionals.unconditional(own, force, 0)
+    shares = conditionals.promise(own, force, fit, own[:, None][:, :0], position[active])
+    shares = shares.masked_fill(sample[:, None] == active, 0)
+    return active[shares.square().sum(0).topk(_MOST_CANDIDATES).indices]
+
+
+def _explain(
+    position: Tensor, gradient: Tensor, children: Tensor, candidates: Tensor, into: tuple[Conditionals, Merits]
+) -> None:
+    fit = conditionals.choose_parents(position, gradient, children, candidates, _slots(len(position)), _ITERATIONS)
+    merits = conditionals.merits(position, gradient, children, fit)
+    each(lambda whole, part: whole.index_copy_(0, children, part), into, (fit, merits))
+
+
+def _leaves(fit: Conditionals, merits: Merits, eligible: Tensor) -> Tensor:
+    """Marks the best explained of the curved coordinates. The others may improve once these are gone."""
+    curved = eligible & (merits.curvature > _CURVED)
+    if not curved.any():
+        return curved
+    leaves = curved & (merits.loss <= 0.05 + 4 * merits.loss[curved].quantile(0.25))
+    # Of two that lean on each other, the better explained is the child.
+    strong = (merits.parents > _STRONG) & curved[:, None]
+    upward = merits.loss[fit.parents] > merits.loss[:, None]
+    leaves[fit.parents[strong & upward]] = False
+    return leaves & ~(strong & leaves[fit.parents]).any(1)
 
 
 def learn_hierarchy(points: Point) -> Hierarchy:
@@ -83,41 +100,69 @@ def learn_hierarchy(points: Point) -> Hierarchy:
     centre = points.position.median(0).values
     spread = (points.position - centre).abs().mean(0) * 1.25
     units = Linear.diagonal(centre, torch.where(spread > 0, spread, 1))
-    point, active, levels = to_latent(units, points), torch.arange(size), []
-    for most in [*layer_widths(size)[1:], PARENTS]:
+    point = to_latent(units, points)
+    fit = conditionals.unconditional(*_by_coordinate(point), _slots(size))
+    merits = Merits(torch.zeros_like(centre), torch.zeros_like(fit.weights[:, 0, 1:]), torch.zeros_like(centre))
+    height = torch.zeros(size, dtype=torch.long)
+    active = stale = torch.ones(size, dtype=torch.bool)
+    widths = layer_widths(size)
+    for _ in range(_MOST_ROUNDS):
         position, gradient = _by_coordinate(point)
-        hubs = _hubs(position, gradient, active, most) if len(active) > 1 else active[:0]
-        if not len(hubs):
+        if active.sum() < 2:
             break
-        children = active[~torch.isin(active, hubs)]
-        fit = conditionals.choose_parents(position, gradient, children, hubs, _slots(size), 4)
-        fit = fit._replace(weights=conditionals.refine(position, gradient, children, fit, 8))
-        levels.append(Level(children, fit))
-        point, active = _peel(point, levels[-1]), hubs
-    return Hierarchy(units, tuple(levels))
+        if stale.any():
+            candidates = _shortlist(position, gradient, active.nonzero().flatten())
+            _explain(position, gradient, stale.nonzero().flatten(), candidates, (fit, merits))
+        leaves = _leaves(fit, merits, active & (height < len(widths)))
+        if not leaves.any():
+            break
+        # A weak link to a sibling would add a level for little, so parents must be of real use.
+        influence = torch.zeros_like(centre).index_add(0, fit.parents[leaves].flatten(), merits.parents[leaves].flatten())
+        hubs = active & ~leaves & (influence >= min(_STRONG, float((influence * ~leaves).max()) / 2))
+        if (strays := leaves & (fit.used & ~hubs[fit.parents]).any(1)).any():
+            _explain(position, gradient, strays.nonzero().flatten(), hubs.nonzero().flatten(), (fit, merits))
+        children = leaves.nonzero().flatten()
+        found = conditionals.refine(position, gradient, children, each(lambda t: t[leaves], fit), _ITERATIONS)  # noqa: B023
+        fit.weights[children] = found.weights
+        point, active = _peel(point, Level(children, found)), active & ~leaves
+        parents, above = found.parents[found.used], (height[children, None] + 1).expand_as(found.used)[found.used]
+        height.scatter_reduce_(0, parents, above, "amax")
+        stale = active & (fit.used & ~active[fit.parents]).any(1)
+        stale[parents] = True
+    return Hierarchy(units, _levels(fit, merits.curvature, height.masked_fill(active, -1), widths))
+
+
+def _levels(fit: Conditionals, worth: Tensor, height: Tensor, widths: list[int]) -> tuple[Level, ...]:
+    """Group children by height. Where a layer is too narrow for all, the most curved stay."""
+    levels, placed = [], 0
+    for number in range(int(height.max()), -1, -1):
+        children = (height == number).nonzero().flatten()
+        children = children[worth[children].argsort(descending=True)[: widths[number] - placed]]
+        levels.append(Level(children, Conditionals(*(t[children] for t in fit))))
+        placed += len(children)
+    return tuple(reversed(levels))
 
 
 def refit_hierarchy(hierarchy: Hierarchy, points: Point) -> Hierarchy:
     """The same parents, with weights fitted to other points."""
     point, levels = to_latent(hierarchy.units, points), []
     for children, fit in hierarchy.levels:
-        weights = conditionals.refine(*_by_coordinate(point), children, fit, 8)
-        levels.append(Level(children, fit._replace(weights=weights)))
+        levels.append(Level(children, conditionals.refine(*_by_coordinate(point), children, fit, _ITERATIONS)))
         point = _peel(point, levels[-1])
     return hierarchy._replace(levels=tuple(levels))
 
 
-def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
+def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor, padded: bool) -> Composed:
     """The hierarchy as an IAF, after a warp fitted to what it leaves of `points`."""
     size = len(hierarchy.units.scale)
-    height = torch.full((size,), len(hierarchy.levels))
+    height = torch.full((size,), -1)
     for number, level in enumerate(hierarchy.levels):
         height[level.children] = number
     places = height.argsort(descending=True, stable=True).argsort()
-    layers = [Layer.identity(_slots(size), width, points.position) for width in layer_widths(size)]
-    for number, level in enumerate(hierarchy.levels):
-        layers[number] = _as_layer(level, places, layer_widths(size)[number])
+    widths = layer_widths(size)
+    layers = [_as_layer(level, places, width) for level, width in zip(hierarchy.levels, widths, strict=False)]
+    depth = len(widths) if padded else max(1, len(layers))
+    layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : depth]]
     iaf = IAF(tuple(reversed(layers)), places, hierarchy.units)
-    warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), 10)
-    flow = Composed(warp, iaf)
-    return each(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), flow)
+    warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), 2 * _ITERATIONS)
+    return each(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), Composed(warp, iaf))

@@ -34,10 +34,16 @@ class Problems(NamedTuple):
     anchor: Tensor
     stiffness: Tensor
 
+    def heads(self, weights: Tensor) -> Tensor:
+        return (weights.transpose(0, 1)[:, :, None] @ self.features).squeeze(2)
+
+    def loss(self, weights: Tensor) -> Tensor:
+        return robust_loss(self.residual(self.heads(weights), self.position, self.gradient))
+
     def linearise(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Residuals `[problem, n]`, and their slopes in each head."""
         with torch.enable_grad():
-            heads = (weights.transpose(0, 1)[:, :, None] @ self.features).squeeze(2).requires_grad_()
+            heads = self.heads(weights).requires_grad_()
             residual = self.residual(heads, self.position, self.gradient)
             (slopes,) = torch.autograd.grad(residual, heads, torch.ones_like(residual))
         return residual.detach(), slopes

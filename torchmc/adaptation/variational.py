@@ -50,15 +50,16 @@ def fit_flow(engine: Engine, points: Point) -> Composed:
     The VI minimises the Fisher divergence over the flow's own draws together with the chains'. Unlike
     the evidence lower bound, that has no reason to shrink away from a tail.
     """
-    like = points.position
+    # A flow of one shape, whatever the hierarchy found, is compiled only once.
+    like, padded = points.position, engine.compile is True
     data = each(lambda t: t.flatten(0, 1).cpu().double(), points)
     hierarchy = learn_hierarchy(data)
-    geometry = whiten(build_flow(hierarchy, data, like), points)
+    geometry = whiten(build_flow(hierarchy, data, like, padded), points)
     for _ in range(_ROUNDS):
         drawn = _plausible_draws(engine, geometry, like)
         pooled = each(lambda seen, new: torch.cat([seen, new.cpu().double()]), data, drawn)
         hierarchy = refit_hierarchy(hierarchy, pooled)
-        geometry = whiten(build_flow(hierarchy, pooled, like), points)
+        geometry = whiten(build_flow(hierarchy, pooled, like, padded), points)
     return geometry
 
 
