@@ -10,7 +10,7 @@ from torchmc_flows._zuko import AutoregressiveTransform, ComposedTransform
 from torchmc_flows.linear import Linear
 
 HEADS = 6
-CURVED_HEADS = [0, 1, 5]  # With no slope in these, a layer is a linear map.
+CURVED_HEADS = [0, 2, 5]  # With no slope in these, a layer is a linear map.
 
 
 def conditional(heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,12 +20,11 @@ def conditional(heads: Tensor) -> tuple[Tensor, Tensor]:
     in its parents. Nothing is clamped, so the map stays right far down a funnel's neck. `pull` is the
     second factor's mean in units of its own scale, as a non-centred effect needs.
     """
-    first_log_precision, second_log_precision, first_mean, second_mean, pull, bend = heads.unbind()
-    log_precision = torch.logaddexp(first_log_precision, second_log_precision)
-    root_share = ((second_log_precision - log_precision) / 2).exp()
-    log_scale = log_precision / -2
-    pulled = root_share * (second_mean + bend - first_mean) + log_scale.exp() * pull
-    return first_mean + root_share * pulled, log_scale
+    log_precision, mean, second_log_precision, second_mean, pull, bend = heads.unbind()
+    total = torch.logaddexp(log_precision, second_log_precision)
+    root_share = ((second_log_precision - total) / 2).exp()
+    log_scale = total / -2
+    return mean + root_share * (root_share * (second_mean + bend - mean) + log_scale.exp() * pull), log_scale
 
 
 def heads_of(weights: Tensor, inputs: Tensor) -> Tensor:
@@ -80,7 +79,7 @@ class Layer(NamedTuple):
     def identity(cls, parents: int, width: int, like: Tensor) -> "Layer":
         weights = like.new_zeros(1 + parents, HEADS, width)
         # Unequal factors, so that a fit can tell them apart.
-        weights[0, :2] = like.new_tensor([[0.8], [0.2]]).log()
+        weights[0, [0, 2]] = like.new_tensor([[0.8], [0.2]]).log()
         return cls(like.new_zeros(parents, width, dtype=torch.long), weights)
 
     def _affine(self, x: Tensor) -> Transform:

@@ -1,4 +1,4 @@
-"""A coordinate-wise map that gives a normal variable skew and tail weight."""
+"""A coordinate-wise map that gives a normal variable skew, and a weight for each tail."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,15 @@ import torch
 from torch import Tensor
 
 
-class Warp(NamedTuple):
-    """`x = shift + exp(log_scale) sinh(exp(log_tail) asinh(y) + skew)`: the sinh-arcsinh family.
+def _hypotenuse(x: Tensor) -> Tensor:
+    return (1 + x * x).sqrt()
 
+
+class Warp(NamedTuple):
+    """A sinh-arcsinh map whose two tails grow by different powers, as those of a log scale do.
+
+    With `u = asinh(y)`, `a = exp(log_tail)` and `r = tanh(lean)`,
+    `x = shift + exp(log_scale) sinh(a (u + r (sqrt(1 + u^2) - 1)) + skew)`.
     Each field is `[d]`; zeros give the identity.
     """
 
@@ -16,24 +22,32 @@ class Warp(NamedTuple):
     log_scale: Tensor
     skew: Tensor
     log_tail: Tensor
+    lean: Tensor
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        hypotenuse = (1 + latent * latent).sqrt()
-        growth = (self.log_tail.exp() * torch.asinh(latent) + self.skew).exp()
+        angle, lean = torch.asinh(latent), self.lean.tanh()
+        bow = _hypotenuse(angle)
+        growth = (self.log_tail.exp() * (angle + lean * (bow - 1)) + self.skew).exp()
         decay = 1 / growth
         position = self.shift + self.log_scale.exp() / 2 * (growth - decay)
-        log_slope = ((growth + decay) / (2 * hypotenuse)).log() + (self.log_scale + self.log_tail)
-        return position, log_slope.sum(-1)
+        slope = (growth + decay) * (1 + lean * angle / bow) / (2 * _hypotenuse(latent))
+        return position, (slope.log() + (self.log_scale + self.log_tail)).sum(-1)
+
+    def _angle(self, standard: Tensor) -> Tensor:
+        lean = self.lean.tanh()
+        bent, room = (standard.asinh() - self.skew) / self.log_tail.exp() + lean, 1 - lean * lean
+        return (bent - lean * (bent * bent + room).sqrt()) / room
 
     def inverse(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        standard = (position - self.shift) * (-self.log_scale).exp()
-        latent = ((standard.asinh() - self.skew) * (-self.log_tail).exp()).sinh()
+        latent = self._angle((position - self.shift) / self.log_scale.exp()).sinh()
         return latent, -self.forward(latent)[1]
 
     def residual(self, position: Tensor, gradient: Tensor) -> Tensor:
         """The latent score plus the latent position, which is zero where the warp is exact."""
-        scale, tail = self.log_scale.exp(), self.log_tail.exp()
+        scale, lean = self.log_scale.exp(), self.lean.tanh()
         standard = (position - self.shift) / scale
-        angle = (standard.asinh() - self.skew) / tail
-        latent, inner, outer = angle.sinh(), angle.cosh(), (1 + standard * standard).sqrt()
-        return tail * (gradient * scale * outer + standard / outer) / inner - latent / inner**2 + latent
+        angle, outer = self._angle(standard), _hypotenuse(standard)
+        latent, inner, bow = angle.sinh(), angle.cosh(), _hypotenuse(angle)
+        slope = 1 + lean * angle / bow
+        along_angle = self.log_tail.exp() * slope * (gradient * scale * outer + standard / outer)
+        return (along_angle + lean / (bow * bow * bow * slope) - latent / inner) / inner + latent

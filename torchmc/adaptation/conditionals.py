@@ -43,6 +43,12 @@ def _conditional_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> 
     return scale * gradient + (position - shift) / scale
 
 
+def _single_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
+    log_precision, mean = heads.unbind()
+    scale = (log_precision / -2).exp()
+    return scale * gradient + (position - mean) / scale
+
+
 def _problems(position: Tensor, gradient: Tensor, inputs: Tensor) -> Problems:
     """For children `[child, n]` with their parents' values `[child, p, n]`."""
     straight = torch.cat([torch.ones_like(position)[:, None], inputs], 1)
@@ -50,8 +56,8 @@ def _problems(position: Tensor, gradient: Tensor, inputs: Tensor) -> Problems:
     slots = inputs.shape[1]
     anchor = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0)
     # Prior widths: log precisions span decades in a hierarchy, and bends are rare.
-    widths = position.new_tensor([3.0, 3.0, 1.0, 1.0, 0.5, 0.3])[:, None].repeat(1, 1 + slots)
-    widths[:2, 0] = 10.0
+    widths = position.new_tensor([3.0, 1.0, 1.0, 0.5, 0.3, 0.3])[:, None].repeat(1, 1 + slots)
+    widths[[0, 2], 0] = 10.0
     return Problems(
         _conditional_residual, position, gradient, features, anchor, widths**-2 / _EFFECTIVE_POINTS
     )
@@ -59,8 +65,8 @@ def _problems(position: Tensor, gradient: Tensor, inputs: Tensor) -> Problems:
 
 def unconditional(position: Tensor, gradient: Tensor, slots: int) -> Conditionals:
     weights = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0).clone()
-    scale = (position.abs().mean(1) / gradient.abs().mean(1)).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
-    weights[:, :2, 0] -= 2 * scale.log()[:, None]
+    scale = (position.abs().median(1).values / gradient.abs().median(1).values).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
+    weights[:, [0, 2], 0] -= 2 * scale.log()[:, None]
     parents = torch.zeros(len(position), slots, dtype=torch.long, device=position.device)
     return Conditionals(parents, parents.bool(), weights)
 
@@ -71,14 +77,15 @@ def promise(
     """The share of each child's loss that each candidate parent would remove, to first order."""
     weights = fit.weights[..., : 1 + inputs.shape[1]]
     errors, slopes = reweighted(*_problems(position, gradient, inputs).linearise(weights))
+    candidates = candidates.clamp(-4, 4)  # Or a heavy-tailed candidate would explain any one wild point.
     bends = candidates.square() - candidates.square().mean(1, keepdim=True)
 
     def explained(slope: Tensor, values: Tensor) -> Tensor:
         return ((errors * slope) @ values.T).square() / (slope.square() @ values.square().T + 1e-30)
 
-    shift = slopes[2] + slopes[3]
+    shift = slopes[1] + slopes[3]
     total = (
-        explained(slopes[0] + slopes[1], candidates) + explained(shift, candidates) + explained(shift, bends)
+        explained(slopes[0] + slopes[2], candidates) + explained(shift, candidates) + explained(shift, bends)
     )
     return total / (errors.square().sum(1, keepdim=True) + 1e-30)
 
@@ -122,8 +129,21 @@ def _posed(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditiona
 
 
 def refine(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int) -> Conditionals:
-    """New weights for the same parents."""
-    weights, _ = solve(*_posed(position, gradient, children, fit), iterations)
+    """New weights for the same parents.
+
+    Where one normal factor does as well as two, it is used alone: two factors that agree over the data
+    can part ways far beyond it.
+    """
+    problems, weights = _posed(position, gradient, children, fit)
+    weights, loss = solve(problems, weights, iterations)
+    anchor = torch.zeros_like(problems.anchor[:, :2])
+    single = Problems(_single_residual, *problems[1:3], problems.features[:2], anchor, problems.stiffness[:2])
+    start = torch.where(weights[:, :1, :1] > weights[:, 2:3, :1], weights[:, :2], weights[:, 2:4])
+    lone, lone_loss = solve(single, start, iterations)
+    # Two equal halves of the factor.
+    lone[:, 0, 0] -= math.log(2)
+    doubled = torch.cat([lone, lone, torch.zeros_like(lone)], 1)
+    weights = torch.where((lone_loss < 1.05 * loss + 1e-9)[:, None, None], doubled, weights)
     return fit._replace(weights=torch.cat([weights, fit.weights[..., weights.shape[-1] :]], -1))
 
 
@@ -146,7 +166,7 @@ def fit_warp(position: Tensor, gradient: Tensor, iterations: int) -> Warp:
     """The skew and tail weight that each coordinate has left after the layers."""
     start = position.new_zeros(len(position), len(Warp._fields), 1)
     features = position.new_ones(()).expand(len(Warp._fields), len(position), 1, position.shape[1])
-    widths = position.new_tensor([[3.0], [3.0], [0.3], [0.3]])
+    widths = position.new_tensor([[3.0], [3.0], [0.3], [0.3], [0.3]])
 
     def residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
         return Warp(*heads.unbind()).residual(position, gradient)

@@ -17,6 +17,7 @@ from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp, to_latent
 _MOST_CANDIDATES = 256
 _MOST_ROUNDS = 7
 _ITERATIONS = 5
+_POLISH = 15
 # Rises in log loss.
 _CURVED = 0.15
 _STRONG = 0.7
@@ -91,6 +92,8 @@ def _leaves(fit: Conditionals, merits: Merits, eligible: Tensor) -> Tensor:
     strong = (merits.parents > _STRONG) & curved[:, None]
     upward = merits.loss[fit.parents] > merits.loss[:, None]
     leaves[fit.parents[strong & upward]] = False
+    # Every set of leaves must leave a parent standing.
+    leaves[fit.parents[merits.loss.where(leaves, torch.inf).argmin(), 0]] = False
     return leaves & ~(strong & leaves[fit.parents]).any(1)
 
 
@@ -98,7 +101,7 @@ def learn_hierarchy(points: Point) -> Hierarchy:
     """Find the levels and their weights from model-space points `[n, d]`."""
     size = points.position.shape[1]
     centre = points.position.median(0).values
-    spread = (points.position - centre).abs().mean(0) * 1.25
+    spread = (points.position - centre).abs().median(0).values * 1.5
     units = Linear.diagonal(centre, torch.where(spread > 0, spread, 1))
     point = to_latent(units, points)
     fit = conditionals.unconditional(*_by_coordinate(point), _slots(size))
@@ -119,10 +122,12 @@ def learn_hierarchy(points: Point) -> Hierarchy:
         # A weak link to a sibling would add a level for little, so parents must be of real use.
         influence = torch.zeros_like(centre).index_add(0, fit.parents[leaves].flatten(), merits.parents[leaves].flatten())
         hubs = active & ~leaves & (influence >= min(_STRONG, float((influence * ~leaves).max()) / 2))
+        if not hubs.any():
+            break
         if (strays := leaves & (fit.used & ~hubs[fit.parents]).any(1)).any():
             _explain(position, gradient, strays.nonzero().flatten(), hubs.nonzero().flatten(), (fit, merits))
         children = leaves.nonzero().flatten()
-        found = conditionals.refine(position, gradient, children, each(lambda t: t[leaves], fit), _ITERATIONS)  # noqa: B023
+        found = conditionals.refine(position, gradient, children, each(lambda t: t[leaves], fit), _POLISH)  # noqa: B023
         fit.weights[children] = found.weights
         point, active = _peel(point, Level(children, found)), active & ~leaves
         parents, above = found.parents[found.used], (height[children, None] + 1).expand_as(found.used)[found.used]
@@ -147,7 +152,7 @@ def refit_hierarchy(hierarchy: Hierarchy, points: Point) -> Hierarchy:
     """The same parents, with weights fitted to other points."""
     point, levels = to_latent(hierarchy.units, points), []
     for children, fit in hierarchy.levels:
-        levels.append(Level(children, conditionals.refine(*_by_coordinate(point), children, fit, _ITERATIONS)))
+        levels.append(Level(children, conditionals.refine(*_by_coordinate(point), children, fit, _POLISH)))
         point = _peel(point, levels[-1])
     return hierarchy._replace(levels=tuple(levels))
 
@@ -164,5 +169,5 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor, padded: bool) 
     depth = len(widths) if padded else max(1, len(layers))
     layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : depth]]
     iaf = IAF(tuple(reversed(layers)), places, hierarchy.units)
-    warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), 2 * _ITERATIONS)
+    warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), _POLISH)
     return each(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), Composed(warp, iaf))

@@ -71,7 +71,7 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
     count = problems.position.shape[-1]
 
     def penalised(loss: Tensor, weights: Tensor) -> Tensor:
-        return (loss + 1e-12).log() + (problems.stiffness * (weights - problems.anchor).square()).sum((1, 2))
+        return (loss + 1e-20).log() + (problems.stiffness * (weights - problems.anchor).square()).sum((1, 2))
 
     residual, slopes = problems.linearise(weights)
     loss = robust_loss(residual)
@@ -96,6 +96,6 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
         slopes = torch.where(better[:, None], trial_slopes, slopes)
         loss = torch.where(better, trial_loss, loss)
         damping = torch.where(better, damping / 5, damping * 20)
-        if ((better & (gain < 0.01)) | (loss < 1e-8)).all():
+        if ((better & (gain < 0.01)) | (damping > 1e3) | (loss < 1e-14)).all():
             break
     return weights, loss

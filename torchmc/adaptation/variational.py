@@ -1,12 +1,14 @@
 """Variational fits of a flow: by matching scores at its own draws, or by the evidence lower bound."""
 
 import copy
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchmc.adaptation.fisher import columns_for, fit_linear
-from torchmc.adaptation.hierarchy import build_flow, learn_hierarchy, refit_hierarchy
+from torchmc.adaptation.hierarchy import Hierarchy, build_flow, learn_hierarchy, refit_hierarchy
+from torchmc.adaptation.least_squares import robust_loss
 from torchmc.execution.engine import Engine
 from torchmc.trees import each
 from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_latent
@@ -14,8 +16,13 @@ from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_lat
 _ROUNDS = 2
 _DRAWS = 256
 # Draws are wider than the flow, so that it is fitted in tails that the chains have yet to visit.
-_OVERDISPERSION = 1.3
+_OVERDISPERSION = 1.5
+_WIDENED = 20
+_FURTHEST = 5.0
 _IMPLAUSIBLE = 30.0
+# Fisher divergences of the worst coordinate.
+_EXACT = 1e-8
+_POOR = 0.1
 
 _ELBO_STEPS = 1000
 _ELBO_DRAWS = 32
@@ -34,9 +41,9 @@ def _plausible_draws(engine: Engine, geometry: Bijection, like: Tensor) -> Point
     """The flow's own draws with their scores, less those where the posterior has next to no mass."""
     size = like.shape[-1]
     noise = engine.normal(_DRAWS, size, like=like)
-    # In many dimensions each draw is widened in a few coordinates only, or none would be typical.
-    widened = engine.normal(_DRAWS, size, like=like).abs() < 20 / size
-    latent = noise * torch.where(widened, _OVERDISPERSION, 1.0)
+    # Each draw is widened in a few coordinates only, or in many dimensions none would be typical.
+    widened = engine.normal(_DRAWS, size, like=like).abs() < _WIDENED / size
+    latent = torch.where(widened, _OVERDISPERSION * noise, noise).clamp(-_FURTHEST, _FURTHEST)
     position, log_det = geometry.forward(latent)
     point = each(lambda *parts: torch.cat(parts), *map(engine.evaluate, position.split(64)))
     log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
@@ -44,7 +51,17 @@ def _plausible_draws(engine: Engine, geometry: Bijection, like: Tensor) -> Point
     return each(lambda t: t[kept], point)
 
 
-def fit_flow(engine: Engine, points: Point) -> Composed:
+class FittedFlow(NamedTuple):
+    geometry: Composed
+    hierarchy: Hierarchy | None = None
+
+
+def _losses(geometry: Bijection, points: Point) -> Tensor:
+    latent = to_latent(geometry, points)
+    return robust_loss((latent.position + latent.gradient).T)
+
+
+def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> FittedFlow:
     """Learn an IAF from the chains' model-space `points` `[time, chain, d]`, and extend it by VI.
 
     The VI minimises the Fisher divergence over the flow's own draws together with the chains'. Unlike
@@ -52,15 +69,23 @@ def fit_flow(engine: Engine, points: Point) -> Composed:
     """
     # A flow of one shape, whatever the hierarchy found, is compiled only once.
     like, padded = points.position, engine.compile is True
-    data = each(lambda t: t.flatten(0, 1).cpu().double(), points)
-    hierarchy = learn_hierarchy(data)
-    geometry = whiten(build_flow(hierarchy, data, like, padded), points)
-    for _ in range(_ROUNDS):
-        drawn = _plausible_draws(engine, geometry, like)
-        pooled = each(lambda seen, new: torch.cat([seen, new.cpu().double()]), data, drawn)
-        hierarchy = refit_hierarchy(hierarchy, pooled)
-        geometry = whiten(build_flow(hierarchy, pooled, like, padded), points)
-    return geometry
+    pool = each(lambda t: t.flatten(0, 1), points)
+
+    def best_fit(old: Hierarchy | None, relearn: bool) -> FittedFlow:
+        data = each(lambda t: t.cpu().double(), pool)
+        hierarchies = ([refit_hierarchy(old, data)] if old else []) + ([learn_hierarchy(data)] if relearn else [])
+        fits = [FittedFlow(whiten(build_flow(h, data, like, padded), points), h) for h in hierarchies]
+        return fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(_losses(fit.geometry, pool).sum()))
+
+    fit = best_fit(previous, relearn=True)
+    for number in range(_ROUNDS):
+        drawn = _plausible_draws(engine, fit.geometry, like)
+        worst = float(_losses(fit.geometry, drawn).max())
+        if not worst > _EXACT:
+            break
+        pool = each(lambda seen, new: torch.cat([seen, new]), pool, drawn)
+        fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR)
+    return fit
 
 
 def own_transform(flow: nn.Module, like: Tensor) -> nn.Module:

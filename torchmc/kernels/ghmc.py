@@ -12,7 +12,7 @@ from torchmc.kernels.refinement import Refinement, RefiningKernel
 from torchmc_flows import Point, Target
 
 # A rejection with a smaller energy error is bad luck, and not worth a retry.
-_RETRY_ERROR = 1.5
+_RETRY_ERROR = 2.0
 
 
 class GHMCState(NamedTuple):
@@ -42,7 +42,7 @@ class GHMC(RefiningKernel):
 
     def acceptance_goal(self, step: float, coherence: float) -> float:
         # A rejection reverses the momentum, which costs more the longer the momentum should last.
-        return 0.9 - 0.25 * min(1.0, step / coherence)
+        return 0.9 - 0.12 * min(1.0, 2 * step / coherence)
 
     def start(self, point: Point, tuning: Tuning, noise: Noise) -> GHMCState:
         momentum = self.motion.draw(noise.normal)

@@ -51,11 +51,12 @@ def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
     stride = math.ceil(len(seen.position) / slices)
     seen = each(lambda t: t[(len(t) - 1) % stride :: stride], seen)
     if isinstance(flow, nn.Module):
-        geometry = whiten(fit_module(engine, flow, best.linear), seen)
+        geometry, hierarchy = whiten(fit_module(engine, flow, best.linear), seen), None
     else:
-        geometry = fit_flow(engine, seen)
+        geometry, hierarchy = fit_flow(engine, seen, best.hierarchy)
     assert isinstance(geometry.inner, Linear)
     trial = Trial(engine, best.chains.kernel, geometry.inner, geometry.outer, seen)
+    trial.hierarchy = hierarchy
     return _lengthen(trial, allowance, max(best.window, _FLOW_WINDOW))
 
 

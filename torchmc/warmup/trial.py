@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation.fisher import Evidence, fit_linear
+from torchmc.adaptation.hierarchy import Hierarchy
 from torchmc.adaptation.step_size import StepAdam
 from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, split
 from torchmc.execution.chains import Chains
@@ -59,6 +60,7 @@ class Trial:
         step = kernel.first_step(len(self.misfit), float(self.misfit.sum()))
         self.chains = Chains(engine, kernel, self.geometry, step, 1.0).start(each(lambda t: t[-1], seen))
         self.evidence = Evidence()
+        self.hierarchy: Hierarchy | None = None  # What `flow` was built from.
         self.adam = StepAdam()
         self.window = self.restarts = 0
         self.cost = math.inf
