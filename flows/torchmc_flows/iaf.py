@@ -1,5 +1,6 @@
 """An inverse autoregressive flow whose order and sparsity follow a model's hierarchy."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,30 +14,28 @@ HEADS = 6
 CURVED_HEADS = [0, 2, 5]  # With no slope in these, a layer is a linear map.
 
 
-def conditional(heads: Tensor) -> tuple[Tensor, Tensor]:
-    """Shift and log scale of a product of two normal factors, from heads `[HEADS, ...]`.
+def conditional(heads: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Shift and log scale of a product of two normal factors, from `HEADS` heads.
 
     A group effect is a prior times a likelihood, each with a mean and log precision that are linear
     in its parents. Nothing is clamped, so the map stays right far down a funnel's neck. `pull` is the
     second factor's mean in units of its own scale, as a non-centred effect needs.
     """
-    log_precision, mean, second_log_precision, second_mean, pull, bend = heads.unbind()
+    log_precision, mean, second_log_precision, second_mean, pull, bend = heads
     total = torch.logaddexp(log_precision, second_log_precision)
     root_share = ((second_log_precision - total) / 2).exp()
     log_scale = total / -2
     return mean + root_share * (root_share * (second_mean + bend - mean) + log_scale.exp() * pull), log_scale
 
 
-def heads_of(weights: Tensor, inputs: Tensor) -> Tensor:
-    """Heads `[HEADS, n, w]` from weights `[1 + p, HEADS, w]` and the parents' values `[p, n, w]`.
+def heads_of(weights: Tensor, inputs: Tensor) -> list[Tensor]:
+    """Each head `[n, w]`, from weights `[1 + p, HEADS, w]` and the parents' values `[p, n, w]`.
 
     The last head reads the parents' squares; the others are linear skip paths.
     """
-    straight, bent = weights[0, :-1, None], weights[0, -1:, None]
-    for slope, value in zip(weights[1:], inputs.unbind(), strict=True):
-        straight = straight + slope[:-1, None] * value
-        bent = bent + slope[-1:, None] * (value * value)
-    return torch.cat([straight, bent])
+    *straight, bent = weights[:, :, None].unbind(1)
+    features = [*[inputs] * len(straight), inputs * inputs]
+    return [head[0] + (head[1:] * values).sum(0) for head, values in zip([*straight, bent], features, strict=True)]
 
 
 class _LeadingAffine(Transform):

@@ -5,6 +5,7 @@ were drawn. Fits therefore reach into tails that the chains have barely seen. Da
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -37,14 +38,14 @@ class Merits(NamedTuple):
     curvature: Tensor
 
 
-def _conditional_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
+def _conditional_residual(heads: Sequence[Tensor], position: Tensor, gradient: Tensor) -> Tensor:
     shift, log_scale = conditional(heads)
     scale = log_scale.exp()
     return scale * gradient + (position - shift) / scale
 
 
-def _single_residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
-    log_precision, mean = heads.unbind()
+def _single_residual(heads: Sequence[Tensor], position: Tensor, gradient: Tensor) -> Tensor:
+    log_precision, mean = heads
     scale = (log_precision / -2).exp()
     return scale * gradient + (position - mean) / scale
 
@@ -65,7 +66,12 @@ def _problems(position: Tensor, gradient: Tensor, inputs: Tensor) -> Problems:
 
 def unconditional(position: Tensor, gradient: Tensor, slots: int) -> Conditionals:
     weights = Layer.identity(slots, len(position), position).weights.permute(2, 1, 0).clone()
-    scale = (position.abs().median(1).values / gradient.abs().median(1).values).sqrt().nan_to_num(1, 1).clamp(1e-6, 1e6)
+    scale = (
+        (position.abs().median(1).values / gradient.abs().median(1).values)
+        .sqrt()
+        .nan_to_num(1, 1)
+        .clamp(1e-6, 1e6)
+    )
     weights[:, [0, 2], 0] -= 2 * scale.log()[:, None]
     parents = torch.zeros(len(position), slots, dtype=torch.long, device=position.device)
     return Conditionals(parents, parents.bool(), weights)
@@ -121,14 +127,18 @@ def choose_parents(
     return fit
 
 
-def _posed(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals) -> tuple[Problems, Tensor]:
+def _posed(
+    position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals
+) -> tuple[Problems, Tensor]:
     """The problems and their weights, less the slots that no child uses."""
     slots = int(fit.used.sum(1).max())
     inputs = position[fit.parents[:, :slots]] * fit.used[:, :slots, None]
     return _problems(position[children], gradient[children], inputs), fit.weights[..., : 1 + slots]
 
 
-def refine(position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int) -> Conditionals:
+def refine(
+    position: Tensor, gradient: Tensor, children: Tensor, fit: Conditionals, iterations: int
+) -> Conditionals:
     """New weights for the same parents.
 
     Where one normal factor does as well as two, it is used alone: two factors that agree over the data
@@ -168,8 +178,8 @@ def fit_warp(position: Tensor, gradient: Tensor, iterations: int) -> Warp:
     features = position.new_ones(()).expand(len(Warp._fields), len(position), 1, position.shape[1])
     widths = position.new_tensor([[3.0], [3.0], [0.3], [0.3], [0.3]])
 
-    def residual(heads: Tensor, position: Tensor, gradient: Tensor) -> Tensor:
-        return Warp(*heads.unbind()).residual(position, gradient)
+    def residual(heads: Sequence[Tensor], position: Tensor, gradient: Tensor) -> Tensor:
+        return Warp(*heads).residual(position, gradient)
 
     problems = Problems(residual, position, gradient, features, start, widths**-2 / _EFFECTIVE_POINTS)
     return Warp(*solve(problems, start, iterations)[0].squeeze(-1).T.contiguous())

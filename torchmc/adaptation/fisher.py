@@ -20,10 +20,18 @@ _AMPLE_POINTS = 24
 _LARGEST_GROWTH = 1e3
 _LARGEST_SCALE = 1e12
 _OUTLIER = 5.0
+_SELF_CENTRING = 0.95
 
 
 def columns_for(dimension: int) -> int:
     return dimension if dimension <= _DENSE_LIMIT else _LOW_RANK
+
+
+def donors(marked: Tensor) -> Tensor:
+    """For each chain its own index, or if it is marked, that of an unmarked one."""
+    own = torch.arange(len(marked), device=marked.device)
+    others = own[~marked]
+    return torch.where(marked, others[own % len(others)], own)
 
 
 class Evidence:
@@ -42,6 +50,11 @@ class Evidence:
         times = self.now + torch.arange(1, count + 1, dtype=torch.float64) * (ticks / count)
         self.now += ticks
         self.batches = [batch for batch in self.batches if batch[0][-1] > self.now / 2] + [(times, points)]
+
+    def forget(self, chains: Tensor) -> None:
+        """Drop the history of the marked chains, putting that of others in its place."""
+        source = donors(chains)
+        self.batches = [(times, each(lambda t: t[:, source], points)) for times, points in self.batches]
 
     def recent(self, most: int) -> tuple[Point, Tensor]:
         """At most `most` time slices, with their weights."""
@@ -109,8 +122,12 @@ def fisher_scale(position_variance: Tensor, gradient_variance: Tensor, previous:
     return torch.where(scale > 0, scale, previous).clamp_max(_LARGEST_SCALE)
 
 
-def fit_linear(points: Point, discount: Tensor, previous: Linear, correlated: bool = True) -> Linear:
-    """Fit points `[time, chain, d]` with weights `[time]`; on failure keep the `previous` map."""
+def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = False) -> Linear:
+    """Fit points `[time, chain, d]` with weights `[time]`; on failure keep the `previous` map.
+
+    Chains that may still be far `apart` are mostly centred on themselves, since the distances between
+    them say more about their starts than about the posterior.
+    """
     like = points.position
     # Factorisations need float64, which not every device has.
     position, gradient = (t.flatten(0, 1).cpu().double() for t in (points.position, points.gradient))
@@ -119,7 +136,12 @@ def fit_linear(points: Point, discount: Tensor, previous: Linear, correlated: bo
     weights = weights / weights.sum()
     centre, drift = weights @ position, weights @ gradient
     root = weights.sqrt()[:, None]
-    position, gradient = (position - centre).mul_(root), (gradient - drift).mul_(root)
+    position, gradient = position - centre, gradient - drift
+    if apart:
+        shares = weights.view(*like.shape[:2], 1)
+        for rows in position.view(like.shape), gradient.view(like.shape):
+            rows -= _SELF_CENTRING * (shares * rows).sum(0) / shares.sum(0)
+    position, gradient = position.mul_(root), gradient.mul_(root)
     # On a long slope the scores hardly vary, which says little about the scale.
     gradient_variance = gradient.square().sum(0) + 1e-4 * drift.square()
     scale = fisher_scale(position.square().sum(0), gradient_variance, before.scale)
@@ -127,7 +149,7 @@ def fit_linear(points: Point, discount: Tensor, previous: Linear, correlated: bo
 
     basis, stretch = torch.zeros_like(before.basis), torch.ones_like(before.stretch)
     try:
-        if correlated and len(position) >= 4 and (rank := _supported_rank(sample, like.shape[1])):
+        if len(position) >= 4 and (rank := _supported_rank(sample, like.shape[1])):
             directions, variances = _directions(sample)
             rank = min(rank, len(variances))
             basis[:, :rank], stretch[:rank] = directions[:, :rank], variances[:rank].sqrt()

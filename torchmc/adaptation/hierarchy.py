@@ -75,9 +75,15 @@ def _shortlist(position: Tensor, gradient: Tensor, active: Tensor) -> Tensor:
 
 
 def _explain(
-    position: Tensor, gradient: Tensor, children: Tensor, candidates: Tensor, into: tuple[Conditionals, Merits]
+    position: Tensor,
+    gradient: Tensor,
+    children: Tensor,
+    candidates: Tensor,
+    into: tuple[Conditionals, Merits],
 ) -> None:
-    fit = conditionals.choose_parents(position, gradient, children, candidates, _slots(len(position)), _ITERATIONS)
+    fit = conditionals.choose_parents(
+        position, gradient, children, candidates, _slots(len(position)), _ITERATIONS
+    )
     merits = conditionals.merits(position, gradient, children, fit)
     each(lambda whole, part: whole.index_copy_(0, children, part), into, (fit, merits))
 
@@ -105,7 +111,9 @@ def learn_hierarchy(points: Point) -> Hierarchy:
     units = Linear.diagonal(centre, torch.where(spread > 0, spread, 1))
     point = to_latent(units, points)
     fit = conditionals.unconditional(*_by_coordinate(point), _slots(size))
-    merits = Merits(torch.zeros_like(centre), torch.zeros_like(fit.weights[:, 0, 1:]), torch.zeros_like(centre))
+    merits = Merits(
+        torch.zeros_like(centre), torch.zeros_like(fit.weights[:, 0, 1:]), torch.zeros_like(centre)
+    )
     height = torch.zeros(size, dtype=torch.long)
     active = stale = torch.ones(size, dtype=torch.bool)
     widths = layer_widths(size)
@@ -120,7 +128,9 @@ def learn_hierarchy(points: Point) -> Hierarchy:
         if not leaves.any():
             break
         # A weak link to a sibling would add a level for little, so parents must be of real use.
-        influence = torch.zeros_like(centre).index_add(0, fit.parents[leaves].flatten(), merits.parents[leaves].flatten())
+        influence = torch.zeros_like(centre).index_add(
+            0, fit.parents[leaves].flatten(), merits.parents[leaves].flatten()
+        )
         hubs = active & ~leaves & (influence >= min(_STRONG, float((influence * ~leaves).max()) / 2))
         if not hubs.any():
             break
@@ -130,7 +140,10 @@ def learn_hierarchy(points: Point) -> Hierarchy:
         found = conditionals.refine(position, gradient, children, each(lambda t: t[leaves], fit), _POLISH)  # noqa: B023
         fit.weights[children] = found.weights
         point, active = _peel(point, Level(children, found)), active & ~leaves
-        parents, above = found.parents[found.used], (height[children, None] + 1).expand_as(found.used)[found.used]
+        parents, above = (
+            found.parents[found.used],
+            (height[children, None] + 1).expand_as(found.used)[found.used],
+        )
         height.scatter_reduce_(0, parents, above, "amax")
         stale = active & (fit.used & ~active[fit.parents]).any(1)
         stale[parents] = True
@@ -157,7 +170,7 @@ def refit_hierarchy(hierarchy: Hierarchy, points: Point) -> Hierarchy:
     return hierarchy._replace(levels=tuple(levels))
 
 
-def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor, padded: bool) -> Composed:
+def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
     """The hierarchy as an IAF, after a warp fitted to what it leaves of `points`."""
     size = len(hierarchy.units.scale)
     height = torch.full((size,), -1)
@@ -166,8 +179,16 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor, padded: bool) 
     places = height.argsort(descending=True, stable=True).argsort()
     widths = layer_widths(size)
     layers = [_as_layer(level, places, width) for level, width in zip(hierarchy.levels, widths, strict=False)]
-    depth = len(widths) if padded else max(1, len(layers))
-    layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : depth]]
+    layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : 1]]
     iaf = IAF(tuple(reversed(layers)), places, hierarchy.units)
     warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), _POLISH)
-    return each(lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), Composed(warp, iaf))
+    return each(
+        lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), Composed(warp, iaf)
+    )
+
+
+def padded(iaf: IAF) -> IAF:
+    """The same map with identity layers up to the greatest depth, so that one graph serves any hierarchy."""
+    size = len(iaf.places)
+    extra = [Layer.identity(_slots(size), width, iaf.units.scale) for width in layer_widths(size)[len(iaf.layers) :]]
+    return iaf._replace(layers=(*reversed(extra), *iaf.layers))

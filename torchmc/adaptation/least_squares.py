@@ -3,7 +3,7 @@
 Each problem's residuals depend on a few heads, which are linear in its weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,9 @@ from torch import Tensor
 
 # Residuals beyond this count linearly, so that a wild point cannot decide a fit.
 _ROBUST_SIZE = 1.0
-_JACOBIAN_ELEMENTS = 2**21
+_JACOBIAN_ELEMENTS = 2**20
+_EXACT = 1e-14
+_LEAST_GAIN = 0.02
 
 
 def robust_loss(residual: Tensor) -> Tensor:
@@ -21,21 +23,21 @@ def robust_loss(residual: Tensor) -> Tensor:
 
 
 class Problems(NamedTuple):
-    """`residual(heads [head, problem, n], position, gradient)` is to be made small.
+    """`residual(heads, position, gradient)`, all `[problem, n]`, is to be made small.
 
     `features` is `[head, problem, feature, n]`, and weights are `[problem, head, feature]`. Weights are
     drawn towards `anchor` with strength `stiffness` times the loss, so an exact fit is not shrunk.
     """
 
-    residual: Callable[[Tensor, Tensor, Tensor], Tensor]
+    residual: Callable[[Sequence[Tensor], Tensor, Tensor], Tensor]
     position: Tensor
     gradient: Tensor
     features: Tensor
     anchor: Tensor
     stiffness: Tensor
 
-    def heads(self, weights: Tensor) -> Tensor:
-        return (weights.transpose(0, 1)[:, :, None] @ self.features).squeeze(2)
+    def heads(self, weights: Tensor) -> Sequence[Tensor]:
+        return (weights.transpose(0, 1)[:, :, None] @ self.features).squeeze(2).unbind()
 
     def loss(self, weights: Tensor) -> Tensor:
         return robust_loss(self.residual(self.heads(weights), self.position, self.gradient))
@@ -43,10 +45,10 @@ class Problems(NamedTuple):
     def linearise(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Residuals `[problem, n]`, and their slopes in each head."""
         with torch.enable_grad():
-            heads = self.heads(weights).requires_grad_()
+            heads = [head.requires_grad_() for head in self.heads(weights)]
             residual = self.residual(heads, self.position, self.gradient)
-            (slopes,) = torch.autograd.grad(residual, heads, torch.ones_like(residual))
-        return residual.detach(), slopes
+            slopes = torch.autograd.grad(residual, heads, torch.ones_like(residual))
+        return residual.detach(), torch.stack(slopes)
 
     def subset(self, rows: slice) -> "Problems":
         position, gradient, anchor = self.position[rows], self.gradient[rows], self.anchor[rows]
@@ -76,14 +78,16 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
     residual, slopes = problems.linearise(weights)
     loss = robust_loss(residual)
     damping = torch.full_like(loss, 1e-3)
+    features = problems.features.transpose(0, 1).float().contiguous()
+    moving = loss > _EXACT
     for _ in range(iterations):
         errors, rows = reweighted(residual, slopes)
-        jacobian = (rows[:, :, None] * problems.features).transpose(0, 1).flatten(1, 2)
-        curvature = jacobian @ jacobian.mT / count
+        # The curvature only steers the search, so single precision will do for it.
+        jacobian = (rows.transpose(0, 1).float().contiguous()[:, :, None] * features).flatten(1, 2)
+        curvature = (jacobian @ jacobian.mT).double() / count
         ridge = (problems.stiffness * loss[:, None, None]).flatten(1)
-        slope = (jacobian @ errors[..., None]).squeeze(-1) / count + ridge * (
-            weights - problems.anchor
-        ).flatten(1)
+        slope = (problems.features @ (rows * errors)[..., None]).transpose(0, 1).flatten(1) / count
+        slope += ridge * (weights - problems.anchor).flatten(1)
         diagonal = curvature.diagonal(dim1=1, dim2=2)
         diagonal += ridge + damping[:, None] * (diagonal + 1e-2 * diagonal.mean(1, keepdim=True)) + 1e-12
         trial = weights - torch.linalg.solve_ex(curvature, slope).result.view_as(weights)
@@ -95,7 +99,8 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
         residual = torch.where(better[:, None], trial_residual, residual)
         slopes = torch.where(better[:, None], trial_slopes, slopes)
         loss = torch.where(better, trial_loss, loss)
-        damping = torch.where(better, damping / 5, damping * 20)
-        if ((better & (gain < 0.01)) | (damping > 1e3) | (loss < 1e-14)).all():
+        damping = torch.where(better, (damping / 5).clamp_min(1e-6), damping * 20)
+        moving &= (loss > _EXACT) & ~(gain.abs() < _LEAST_GAIN) & (damping < 10)
+        if not moving.any():
             break
     return weights, loss

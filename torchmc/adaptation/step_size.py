@@ -23,6 +23,9 @@ class StepAdam:
         self.square += (1 - _SQUARE_DECAY) * (miss * miss - self.square)
         mean = self.mean / (1 - _MEAN_DECAY**self.updates)
         size = math.sqrt(self.square / (1 - _SQUARE_DECAY**self.updates))
+        # Far from the goal, the acceptance no longer tells how far.
         if acceptance < goal / 3:
-            return step / 2  # Far too long, which the acceptance no longer measures.
+            return step / 2
+        if 1 - acceptance < (1 - goal) / 4:
+            return step * 1.5
         return step * math.exp(-_RATE / math.sqrt(self.updates) * mean / (size + _SMALL_MISS))

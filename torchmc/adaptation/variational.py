@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from torchmc.adaptation.fisher import columns_for, fit_linear
-from torchmc.adaptation.hierarchy import Hierarchy, build_flow, learn_hierarchy, refit_hierarchy
+from torchmc.adaptation.hierarchy import Hierarchy, build_flow, learn_hierarchy, padded, refit_hierarchy
 from torchmc.adaptation.least_squares import robust_loss
 from torchmc.execution.engine import Engine
 from torchmc.trees import each
 from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_latent
 
-_ROUNDS = 2
+_ROUNDS = 3
 _DRAWS = 256
 # Draws are wider than the flow, so that it is fitted in tails that the chains have yet to visit.
-_OVERDISPERSION = 1.5
+_OVERDISPERSION = 1.8
 _WIDENED = 20
 _FURTHEST = 5.0
-_IMPLAUSIBLE = 30.0
+_IMPLAUSIBLE = 12.0
 # Fisher divergences of the worst coordinate.
 _EXACT = 1e-8
 _POOR = 0.1
@@ -67,15 +67,18 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
     The VI minimises the Fisher divergence over the flow's own draws together with the chains'. Unlike
     the evidence lower bound, that has no reason to shrink away from a tail.
     """
-    # A flow of one shape, whatever the hierarchy found, is compiled only once.
-    like, padded = points.position, engine.compile is True
+    like = points.position
     pool = each(lambda t: t.flatten(0, 1), points)
 
     def best_fit(old: Hierarchy | None, relearn: bool) -> FittedFlow:
         data = each(lambda t: t.cpu().double(), pool)
-        hierarchies = ([refit_hierarchy(old, data)] if old else []) + ([learn_hierarchy(data)] if relearn else [])
-        fits = [FittedFlow(whiten(build_flow(h, data, like, padded), points), h) for h in hierarchies]
-        return fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(_losses(fit.geometry, pool).sum()))
+        hierarchies = ([refit_hierarchy(old, data)] if old else []) + (
+            [learn_hierarchy(data)] if relearn else []
+        )
+        fits = [FittedFlow(whiten(build_flow(h, data, like), points), h) for h in hierarchies]
+        return (
+            fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(_losses(fit.geometry, pool).sum()))
+        )
 
     fit = best_fit(previous, relearn=True)
     for number in range(_ROUNDS):
@@ -83,8 +86,11 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         worst = float(_losses(fit.geometry, drawn).max())
         if not worst > _EXACT:
             break
-        pool = each(lambda seen, new: torch.cat([seen, new]), pool, drawn)
+        pool = each(lambda old, new: torch.cat([old[number % 2 :: 2], new]), pool, drawn)
         fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR)
+    if engine.compile is True:
+        linear, (warp, iaf) = fit.geometry
+        return fit._replace(geometry=Composed(linear, Composed(warp, padded(iaf))))
     return fit
 
 

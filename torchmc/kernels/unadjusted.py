@@ -11,8 +11,8 @@ from torchmc.kernels.base import Kernel, Noise, Report, Tuning, select
 from torchmc_flows import Point, Target
 
 _ISOKINETIC = DYNAMICS["isokinetic"]
-_ERROR_VARIANCE = 0.01  # Of one step, per dimension.
-_CLIMB_TOLERANCE = 0.1  # Far from the posterior, the error allowed is this share of the height gained.
+_ERROR_VARIANCE = 0.03  # Of one step, per dimension.
+_CLIMB_TOLERANCE = 0.3  # Far from the posterior, the error allowed is this share of the height gained.
 _UNDO_RATIO = 8.0
 
 

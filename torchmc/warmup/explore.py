@@ -18,7 +18,7 @@ _COHERENCE = 2.0
 _SHORTEST_WINDOW = 6
 _MOST_TICKS = 1500
 _FIT_SLICES = 64
-_PATIENCE = 100  # Ticks before any chain may be called a straggler.
+_PATIENCE = 60  # Ticks before any chain may be called a straggler.
 
 
 class Explored(NamedTuple):
@@ -57,7 +57,9 @@ def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
         if evidence.now > _PATIENCE and (stuck := stragglers(latent)).any():
             point, restarts, calm = restarted(point, stuck), restarts + int(stuck.sum()), 0
             step = torch.where(stuck, _FIRST_STEP, step)
-        linear = chains.geometry = fit_linear(*evidence.recent(most_slices(position, _FIT_SLICES)), linear)
+            evidence.forget(stuck)
+        recent = evidence.recent(most_slices(position, _FIT_SLICES))
+        linear = chains.geometry = fit_linear(*recent, linear, apart=not calm)
         chains.bind(point)
         # A better map allows a longer step at once, which the controller would take many ticks to find.
         step = step.clamp_min(_FIRST_STEP / (1 + evidence.now))

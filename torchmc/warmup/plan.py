@@ -19,9 +19,10 @@ from torchmc_flows import Linear, Point
 FlowOption = bool | Literal["auto"] | nn.Module
 
 # Costs are in gradients per effective draw of the slowest coordinate.
-_CHEAP = 10.0
+_CHEAP = 4.0
 _COSTLY = 100.0
 _NORMAL_MISFIT = 0.15
+_CURVED_MISFIT = 0.5
 _FLOW_WINDOW = 128
 _FLOW_ATTEMPTS = 4
 _FLOW_POINTS = 512
@@ -45,11 +46,9 @@ def _lengthen(trial: Trial, allowance: Allowance, window: int) -> Trial:
 
 
 def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
-    engine, seen = best.chains.engine, best.seen
+    engine, position = best.chains.engine, best.chains.state.point.position
     allowance.progress.warmup("fitting a flow", engine.evaluations)
-    slices = most_slices(seen.position[0], math.ceil(_FLOW_POINTS / seen.position.shape[1]))
-    stride = math.ceil(len(seen.position) / slices)
-    seen = each(lambda t: t[(len(t) - 1) % stride :: stride], seen)
+    seen = best.seen(most_slices(position, math.ceil(_FLOW_POINTS / len(position))))
     if isinstance(flow, nn.Module):
         geometry, hierarchy = whiten(fit_module(engine, flow, best.linear), seen), None
     else:
@@ -100,7 +99,7 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance) -> tuple
 def _choose_kernel(best: Trial, allowance: Allowance) -> tuple[Trial, str]:
     if best.cost < _COSTLY or allowance.left < best.window:
         return best, f"GHMC: {best.cost:.1f} gradients per effective draw leave too little for a tree to gain"
-    rival = Trial(best.chains.engine, WALNUTS(), best.linear, best.flow, best.seen)
+    rival = Trial(best.chains.engine, WALNUTS(), best.linear, best.flow, best.seen(FIRST_WINDOW))
     rival.chains.step = min(best.chains.step, rival.chains.kernel.longest_step)
     rival.advance(allowance, best.window)
     winner, loser = (rival, best) if rival.cost < 0.7 * best.cost else (best, rival)
@@ -124,11 +123,13 @@ def warm_up(
 ) -> Tuned:
     """With no `kernel`, one is chosen. A finite allowance is used up; otherwise warmup ends once settled."""
     point, linear, evidence, restarts = explore(engine, start, allowance)
-    seen = evidence.recent(8)[0] if evidence.now else each(lambda t: t[None], point)
+    seen = evidence.batches[-1][1] if evidence.now else each(lambda t: t[None], point)
     seen = each(lambda past, now: torch.cat([past, now[None]]), seen, point)
     first = best = Trial(engine, kernel or GHMC(), linear, None, seen)
     best.evidence = evidence
-    _lengthen(best, allowance, _FLOW_WINDOW)
+    _lengthen(best, allowance, _FLOW_WINDOW // 2)
+    if flow is False or float(best.misfit.max()) < _CURVED_MISFIT:
+        _lengthen(best, allowance, _FLOW_WINDOW)
     choices = {}
     best, choices["flow"] = _choose_flow(best, flow, allowance)
     _lengthen(best, allowance, _LONGEST_WINDOW // 2)

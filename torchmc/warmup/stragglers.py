@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchmc.adaptation.fisher import donors
 from torchmc.trees import each
 from torchmc_flows import Point
 
@@ -33,6 +34,5 @@ def stragglers(points: Point) -> Tensor:
 
 def restarted(point: Point, stuck: Tensor) -> Point:
     """`point` `[chain, ...]`, with each stuck chain moved to where a sound one is."""
-    source = torch.arange(len(stuck), device=stuck.device)
-    sound = source[~stuck]
-    return each(lambda t: t[torch.where(stuck, sound[source % len(sound)], source)], point)
+    source = donors(stuck)
+    return each(lambda t: t[source], point)

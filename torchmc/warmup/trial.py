@@ -55,8 +55,9 @@ class Trial:
         self, engine: Engine, kernel: Kernel, linear: Linear, flow: Bijection | None, seen: Point
     ) -> None:
         """`seen` holds model-space points `[time, chain, d]`, and the chains start from the last."""
-        self.linear, self.flow, self.seen = linear, flow, seen
-        self.misfit = misfit(to_latent(self.geometry, seen))
+        self.linear, self.flow = linear, flow
+        self._inner = seen if flow is None else to_latent(flow, seen)
+        self.misfit = misfit(to_latent(linear, self._inner))
         step = kernel.first_step(len(self.misfit), float(self.misfit.sum()))
         self.chains = Chains(engine, kernel, self.geometry, step, 1.0).start(each(lambda t: t[-1], seen))
         self.evidence = Evidence()
@@ -70,6 +71,12 @@ class Trial:
     @property
     def geometry(self) -> Bijection:
         return self.linear if self.flow is None else Composed(self.linear, self.flow)
+
+    def seen(self, slices: int) -> Point:
+        """At most `slices` evenly spaced snapshots of the last window, in model space, ending with its last."""
+        stride = math.ceil(len(self._inner.position) / slices)
+        inner = each(lambda t: t[(len(t) - 1) % stride :: stride], self._inner)
+        return inner if self.flow is None else to_model(self.flow, inner)
 
     def advance(self, allowance: Allowance, ticks: int = 0) -> None:
         """Run a window, by default twice as long as the last, and retune from it."""
@@ -95,23 +102,22 @@ class Trial:
             self.cost = max(1, every * latent.log_density.numel() / effective)
             chains.coherence = max(1.0, _widest_scale(latent.position))
             improved = self._refit(latent)
-            steady = abs(math.log(steps[-1] / steps[len(steps) // 2])) < _SETTLED_STEP_CHANGE
+            steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
             self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
 
     def _refit(self, latent: Point) -> bool:
         """Refit the linear map and restart stragglers; say whether that changed much."""
-        inner = to_model(self.linear, latent)
+        inner = self._inner = to_model(self.linear, latent)
         self.evidence.add(inner, self.window)
-        self.seen = inner if self.flow is None else to_model(self.flow, inner)
+        point = each(lambda t: t[0], self.seen(1))
+        if (stuck := stragglers(latent)).any():
+            point = restarted(point, stuck)
+            self.evidence.forget(stuck)
+            self.restarts += int(stuck.sum())
         recent = self.evidence.recent(most_slices(latent.position[0], _FIT_SLICES))
         self.linear = fit_linear(*recent, self.linear)
         before, self.misfit = float(misfit(latent).sum()), misfit(to_latent(self.linear, inner))
-        improved = before > 2 * float(self.misfit.sum()) + 0.3
-
-        point = each(lambda t: t[-1], self.seen)
-        if (stuck := stragglers(latent)).any():
-            point, improved = restarted(point, stuck), True
-            self.restarts += int(stuck.sum())
+        improved = before > 2 * float(self.misfit.sum()) + 0.3 or bool(stuck.any())
         if improved:
             self.adam = StepAdam()
         self.chains.geometry = self.geometry
