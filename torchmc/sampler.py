@@ -26,6 +26,7 @@ from torchmc.warmup.window import Allowance
 
 DEFAULT_ESS = 1000
 _DEFAULT_CHAINS = 16
+_ESS_FOR_RHAT = 2000  # About what R-hat needs of that many chains, whatever was asked.
 _GRADIENTS_PER_EFFECTIVE_DRAW = 5000
 # With this many chains each is short, so groups share a start and R-hat is the nested one.
 _MANY_CHAINS = 128
@@ -129,7 +130,7 @@ class Sampler:
             self._model = model
             yield progress
 
-    def _warm_up(self, progress: Progress) -> Tuned:
+    def _warm_up(self, progress: Progress, ess: int = DEFAULT_ESS) -> Tuned:
         engine = self._engine
         before = engine.evaluations
         starts, evaluations = disperse(
@@ -138,13 +139,13 @@ class Sampler:
         engine.evaluations += evaluations
         starts = each(lambda t: t[torch.arange(self._chains, device=t.device) % len(t)], starts)
         allowance = Allowance(progress, math.inf if self._tune is None else self._tune)
-        self._tuned = warm_up(engine, starts, self._kernel, self._flow, allowance)
+        self._tuned = warm_up(engine, starts, self._kernel, self._flow, allowance, max(ess, _ESS_FOR_RHAT))
         self._warmup_gradients += engine.evaluations - before
         return self._tuned
 
-    def _ready(self, progress: Progress) -> Tuned:
+    def _ready(self, progress: Progress, ess: int = DEFAULT_ESS) -> Tuned:
         if self._tuned is None:
-            return self._warm_up(progress)
+            return self._warm_up(progress, ess)
         self._tuned.chains.reevaluate()
         return self._tuned
 
@@ -158,7 +159,7 @@ class Sampler:
             if draws
             else _GRADIENTS_PER_EFFECTIVE_DRAW * max(ess, DEFAULT_ESS, 100 * self._chains // 2)
         )
-        run = Run(self._layout, self._ready(progress), self._superchains, ess, draws, budget)
+        run = Run(self._layout, self._ready(progress, ess), self._superchains, ess, draws, budget)
         while not run.done:
             run.advance(progress)
         if hold:

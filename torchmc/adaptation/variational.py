@@ -1,6 +1,7 @@
 """Variational fits of a flow: by matching scores at its own draws, or by the evidence lower bound."""
 
 import copy
+import math
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ _FURTHEST = 5.0
 _IMPLAUSIBLE = 12.0
 # Fisher divergences of the worst coordinate.
 _EXACT = 1e-8
-_POOR = 0.1
+_GOOD = 0.05
+_POOR = 0.2
 
 _ELBO_STEPS = 1000
 _ELBO_DRAWS = 32
@@ -81,13 +83,15 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         )
 
     fit = best_fit(previous, relearn=True)
+    before = math.inf
     for number in range(_ROUNDS):
         drawn = _plausible_draws(engine, fit.geometry, like)
         worst = float(_losses(fit.geometry, drawn).max())
-        if not worst > _EXACT:
+        if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
         pool = each(lambda old, new: torch.cat([old[number % 2 :: 2], new]), pool, drawn)
         fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR)
+        before = worst
     if engine.compile is True:
         linear, (warp, iaf) = fit.geometry
         return fit._replace(geometry=Composed(linear, Composed(warp, padded(iaf))))

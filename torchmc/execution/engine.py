@@ -14,7 +14,7 @@ from torchmc.model.density import Density, PerformanceWarning
 from torchmc.trees import leaves, refill
 from torchmc_flows import Point
 
-# What compiling saves and costs, in units of one eager operation's overhead (about two microseconds).
+# Work is in units of one eager operation's overhead (about two microseconds).
 _KERNEL_OPERATIONS = 130
 _ELEMENTS_PER_OPERATION = 4000
 _FIRST_COMPILATION = 10_000_000
@@ -22,6 +22,11 @@ _LATER_COMPILATION = 5_000_000
 
 _LONGEST_BLOCK = 256
 _BLOCK_ELEMENTS = 2**23
+
+
+def tick_work(latent: LatentDensity) -> float:
+    """The cost of an eager tick, nearly all of which compiling saves."""
+    return _KERNEL_OPERATIONS + latent.operations + latent.elements / _ELEMENTS_PER_OPERATION
 
 
 class Block(NamedTuple):
@@ -92,9 +97,8 @@ class Engine:
         if self.compile == "auto":
             # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that
             # has already run for long is likely to run as long again.
-            saving = _KERNEL_OPERATIONS + latent.operations + latent.elements / _ELEMENTS_PER_OPERATION
             cost = _LATER_COMPILATION if self.compiled else _FIRST_COMPILATION
-            if max(expected, self.ticks[key]) * saving < cost:
+            if max(expected, self.ticks[key]) * tick_work(latent) < cost:
                 return None
         try:
             self.compiled[key] = compiled_tick(kernel, latent.density, state, tuning, noise)

@@ -17,6 +17,7 @@ _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # The cache key fixes every shape and stride.
     "cpp.min_chunk_size": 8192,  # Waking a second thread costs more than a shorter loop does.
 }
+_UNTRACED_OPERATIONS = 2000
 
 
 class LatentDensity(NamedTuple):
@@ -34,7 +35,7 @@ _TICKS: Cache[Callable[..., Sequence[Tensor]]] = Cache()
 def latent_density(density: Density, geometry: Bijection, position: Tensor) -> LatentDensity:
     """`density` pulled back through `geometry`, for batches shaped like `position`."""
     if density.key is None:
-        return LatentDensity(Density(lambda latent: pull_back(geometry.forward, density, latent)[1:]))
+        return LatentDensity(Density(lambda latent: pull_back(geometry.forward, density, latent)[1:]), _UNTRACED_OPERATIONS)
 
     def evaluate(latent: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         model = density._replace(constants=tensors[: len(density.constants)])

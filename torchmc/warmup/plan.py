@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchmc.adaptation.variational import fit_flow, fit_module, whiten
 from torchmc.execution.chains import Chains
-from torchmc.execution.engine import Engine
+from torchmc.execution.engine import Engine, tick_work
 from torchmc.kernels import GHMC, WALNUTS, Kernel
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
@@ -20,12 +20,15 @@ FlowOption = bool | Literal["auto"] | nn.Module
 
 # Costs are in gradients per effective draw of the slowest coordinate.
 _CHEAP = 4.0
-_COSTLY = 100.0
+_COSTLY = 300.0
 _NORMAL_MISFIT = 0.15
-_CURVED_MISFIT = 0.5
+_NORMAL_BEND = 0.1
 _FLOW_WINDOW = 128
 _FLOW_ATTEMPTS = 4
 _FLOW_POINTS = 512
+_FIRST_FLOW_MARGIN = 0.8  # A flow makes every tick dearer.
+_FLOW_FIT_WORK = 2000  # For each coordinate, in eager operations.
+_TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
 _WATCHED = 256
 
@@ -64,50 +67,58 @@ def _burden(trial: Trial) -> float:
     return trial.cost * (0.1 + float(trial.misfit.max())) ** 0.25
 
 
-def _needs_flow(trial: Trial) -> bool:
-    return trial.cost > _CHEAP and float(trial.misfit.max()) > _NORMAL_MISFIT
+def _against_flow(trial: Trial, ess: float) -> str:
+    """Why fitting a flow, or another one, would not pay; empty if it may."""
+    position = trial.chains.state.point.position
+    if trial.cost <= _CHEAP:
+        return f"an effective draw takes only {trial.cost:.1f} gradients"
+    if trial.bend < _NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
+        return "the posterior is close to normal"
+    if trial.cost * ess / len(position) * tick_work(trial.chains.latent) < _FLOW_FIT_WORK * position.shape[1]:
+        return "fitting one would take longer than sampling without"
+    return ""
 
 
-def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance) -> tuple[Trial, str]:
+def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: float) -> tuple[Trial, str]:
     if flow is False:
         return linear, "none, as asked"
-    if flow == "auto" and not _needs_flow(linear):
-        return linear, f"none: the linear map alone takes {linear.cost:.1f} gradients per effective draw"
     if isinstance(flow, nn.Module):
         return _flow_trial(linear, flow, allowance), "the given flow, fitted by the evidence lower bound"
+    # An unsettled window understates the cost, so it cannot rule a flow out.
+    while flow == "auto" and (reason := _against_flow(linear, ess)):
+        if linear.settled or linear.window >= _LONGEST_WINDOW // 2 or allowance.left <= 0:
+            return linear, f"none: {reason}"
+        linear.advance(allowance)
     best, failures = linear, 0
-    for _ in range(_FLOW_ATTEMPTS):
-        if allowance.left < FIRST_WINDOW and (flow == "auto" or best.flow is not None):
+    for attempt in range(_FLOW_ATTEMPTS):
+        forced = flow is True and not attempt
+        if allowance.left < FIRST_WINDOW and not forced:
             break
         trial = _flow_trial(best, flow, allowance)
-        if _burden(trial) > 0.7 * _burden(best):
-            failures += 1
-        if _burden(trial) < _burden(best) or (flow is True and best.flow is None):
+        failures += _burden(trial) > 0.7 * _burden(best)
+        if forced or _burden(trial) < _burden(best) * (_FIRST_FLOW_MARGIN if best is linear else 1):
             best = trial
-        if best.settled and (failures or not _needs_flow(best)) or failures == 2:
-            break
         _lengthen(best, allowance, 2 * best.window)
+        if failures == 2 or (failures and best.settled) or _against_flow(best, ess):
+            break
     if best.flow is None:
-        return best, "none: the flows fitted did no better than the linear map"
-    reason = "as asked" if flow is True else "kept"
-    return (
-        best,
-        f"IAF, {reason}: {best.cost:.1f} gradients per effective draw, against {linear.cost:.1f} without",
-    )
+        return best, "none: no flow did better than the linear map"
+    figures = f"{best.cost:.1f} gradients per effective draw, against {linear.cost:.1f} or more without"
+    return best, f"IAF, {'as asked' if flow is True else 'kept'}: {figures}"
 
 
 def _choose_kernel(best: Trial, allowance: Allowance) -> tuple[Trial, str]:
-    if best.cost < _COSTLY or allowance.left < best.window:
-        return best, f"GHMC: {best.cost:.1f} gradients per effective draw leave too little for a tree to gain"
+    cost = f"{best.cost:.1f} gradients per effective draw"
+    if best.cost < _COSTLY:
+        return best, f"GHMC: {cost} leave too little for a tree to gain"
+    if allowance.left < best.window or best.chains.state.point.position.numel() > _TREE_ELEMENTS:
+        return best, f"GHMC: {cost}, and no room to try WALNUTS"
     rival = Trial(best.chains.engine, WALNUTS(), best.linear, best.flow, best.seen(FIRST_WINDOW))
     rival.chains.step = min(best.chains.step, rival.chains.kernel.longest_step)
     rival.advance(allowance, best.window)
-    winner, loser = (rival, best) if rival.cost < 0.7 * best.cost else (best, rival)
-    first, second = (type(trial.chains.kernel).__name__ for trial in (winner, loser))
-    return (
-        winner,
-        f"{first}: {winner.cost:.0f} gradients per effective draw, against {loser.cost:.0f} for {second}",
-    )
+    if rival.cost < 0.7 * best.cost:
+        return rival, f"WALNUTS: {rival.cost:.1f}, against GHMC's {cost}"
+    return best, f"GHMC: {cost}, against {rival.cost:.1f} for WALNUTS"
 
 
 def _describe(linear: Linear) -> str:
@@ -119,7 +130,7 @@ def _describe(linear: Linear) -> str:
 
 
 def warm_up(
-    engine: Engine, start: Point, kernel: Kernel | None, flow: FlowOption, allowance: Allowance
+    engine: Engine, start: Point, kernel: Kernel | None, flow: FlowOption, allowance: Allowance, ess: float
 ) -> Tuned:
     """With no `kernel`, one is chosen. A finite allowance is used up; otherwise warmup ends once settled."""
     point, linear, evidence, restarts = explore(engine, start, allowance)
@@ -128,10 +139,8 @@ def warm_up(
     first = best = Trial(engine, kernel or GHMC(), linear, None, seen)
     best.evidence = evidence
     _lengthen(best, allowance, _FLOW_WINDOW // 2)
-    if flow is False or float(best.misfit.max()) < _CURVED_MISFIT:
-        _lengthen(best, allowance, _FLOW_WINDOW)
     choices = {}
-    best, choices["flow"] = _choose_flow(best, flow, allowance)
+    best, choices["flow"] = _choose_flow(best, flow, allowance, ess)
     _lengthen(best, allowance, _LONGEST_WINDOW // 2)
     if kernel is None:
         best, choices["kernel"] = _choose_kernel(best, allowance)

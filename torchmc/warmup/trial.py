@@ -29,6 +29,15 @@ def misfit(latent: Point) -> Tensor:
     return (latent.position + latent.gradient).square().clamp_max(25).flatten(0, -2).mean(0)
 
 
+def _bend(latent: Point) -> float:
+    """How far from normal the target is: the typical error of the trapezoid rule between two visits.
+
+    It is zero for any normal target, however badly the linear map fits.
+    """
+    (x, later_x), (height, later_height), (g, later_g) = ((t[: len(t) // 2], t[-(len(t) // 2) :]) for t in latent)
+    return float((later_height - height - ((later_x - x) * (g + later_g)).sum(-1) / 2).abs().mean())
+
+
 def _widest_scale(position: Tensor) -> float:
     """The standard deviation of the widest direction, found on half of the points and read off the rest."""
     rows = (position - position.mean((0, 1))).transpose(0, 1).flatten(0, 1)
@@ -64,7 +73,7 @@ class Trial:
         self.hierarchy: Hierarchy | None = None  # What `flow` was built from.
         self.adam = StepAdam()
         self.window = self.restarts = 0
-        self.cost = math.inf
+        self.cost = self.bend = math.inf
         self.ticks_per_transition = 1.0
         self.settled = False
 
@@ -101,6 +110,7 @@ class Trial:
             effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())
             self.cost = max(1, every * latent.log_density.numel() / effective)
             chains.coherence = max(1.0, _widest_scale(latent.position))
+            self.bend = _bend(latent)
             improved = self._refit(latent)
             steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
             self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
