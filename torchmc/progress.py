@@ -13,6 +13,9 @@ class Progress:
 
     def warmup(self, phase: str, gradients: int) -> None:
         if self._bar is not None:
+            if self._bar.total is not None:
+                self._bar.unit, self._bar.unit_scale, self._bar.total = " gradients", True, None
+                self._bar.set_postfix_str("", refresh=False)
             self._bar.set_description_str(f"warmup: {phase}", refresh=False)
             self._bar.update(gradients - self._bar.n)
 

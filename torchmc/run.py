@@ -22,6 +22,9 @@ _SHORTEST_BLOCK = 8
 _EARLIEST_SURRENDER = 0.05
 _HOPELESS_OVERRUN = 3.0
 _BLOCKED_SHARE = 1e-3
+_ESS_FOR_RHAT = 100  # For each chain.
+_LABOURING = 3.0
+_RETUNING_GRADIENTS = 15_000
 
 
 class Run:
@@ -40,12 +43,28 @@ class Run:
         self.monitor = Monitor(ess, layout.size, self._columns, superchains)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
         self.planned = draws or max(FEWEST_DRAWS, math.ceil(0.7 * ess * time / thin / len(position)))
+        if not draws:
+            affordable = _EARLIEST_SURRENDER * budget * time / tuned.cost / thin / len(position)
+            self.planned = min(self.planned, max(FEWEST_DRAWS, math.ceil(affordable)))
         self.ticks = 0
+        self.projected = float((self.planned + skip) * thin)  # Transitions a chain.
         self.done = False
 
     @property
     def gradients(self) -> int:
         return self.ticks * len(self.collector.transitions)
+
+    @property
+    def labouring(self) -> bool:
+        """Whether the run is on course to cost several times what warmup foresaw."""
+        projected = self.gradients * max(1, self.projected / max(1, self.collector.slowest))
+        foreseen = self.tuned.cost * max(self.monitor.ess, _ESS_FOR_RHAT * len(self.collector.transitions))
+        return (
+            not self.done
+            and self.gradients > foreseen / 2
+            and projected - self.gradients > max(_LABOURING * foreseen, _RETUNING_GRADIENTS)
+            and bool((self.collector.transitions >= self.collector.thin).any())
+        )
 
     def advance(self, progress: Progress) -> None:
         """Run one block of ticks, and plan again if every chain has reached the planned count."""
@@ -79,6 +98,7 @@ class Run:
         if growth <= 1 or (hopeless and self.gradients > _EARLIEST_SURRENDER * self.budget):
             self.done = True
             return
+        self.projected = growth * self.collector.slowest
         self.planned = next_plan(self.planned, growth)
         while self.planned > 8 * _STORED_CORRELATION_TIME * max(
             125, self.monitor.ess / len(self.collector.transitions)
@@ -116,7 +136,9 @@ class Run:
                 f"Too few draws to judge {names[0]} or any other variable: {laggard} has {len(positions)}. {stop}"
             ]
         free_names = names[: self.layout.size]
-        problems = [verdict.overflow(name) for name in self.layout.overflowing(positions)]
+        if overflowing := self.layout.overflowing(positions):
+            return [verdict.overflow(name) for name in overflowing]
+        problems = []
         measured = self.monitor.measure(positions)
         shortfall = self.monitor.shortfall(measured)
         worst = int(shortfall.argmax())

@@ -21,7 +21,7 @@ from torchmc.run import Run
 from torchmc.snapshot import restore_tuned, snapshot_tuned
 from torchmc.storage import stamp, unstamp
 from torchmc.trees import each
-from torchmc.warmup.plan import FlowOption, Tuned, warm_up
+from torchmc.warmup.plan import FlowOption, Tuned, flow_slices, retune, warm_up
 from torchmc.warmup.window import Allowance
 
 DEFAULT_ESS = 1000
@@ -31,6 +31,7 @@ _GRADIENTS_PER_EFFECTIVE_DRAW = 5000
 # With this many chains each is short, so groups share a start and R-hat is the nested one.
 _MANY_CHAINS = 128
 _SUPERCHAINS = 16
+_RETUNINGS = 3
 # With a fixed number of draws, fewer effective ones than this cannot support R-hat.
 _LEAST_ESS = 400
 
@@ -149,6 +150,18 @@ class Sampler:
         self._tuned.chains.reevaluate()
         return self._tuned
 
+    def _retuned(self, run: Run, progress: Progress) -> Run:
+        """A new run under a flow fitted to what `run` met, whose draws then count as warmup; or else `run`."""
+        before, position = self._engine.evaluations, run.tuned.chains.state.point.position
+        hardest = run.collector.hardest(flow_slices(position) * len(position)).view(-1, *position.shape)
+        tuned = retune(run.tuned, hardest, Allowance(progress))
+        self._warmup_gradients += self._engine.evaluations - before
+        if tuned is None:
+            return run
+        self._tuned = tuned
+        self._warmup_gradients += run.gradients
+        return Run(self._layout, tuned, self._superchains, run.monitor.ess, None, run.budget)
+
     def _run(
         self, progress: Progress, ess: int | None, draws: int | None, max_gradients: int | None, hold: bool
     ) -> Result:
@@ -160,8 +173,14 @@ class Sampler:
             else _GRADIENTS_PER_EFFECTIVE_DRAW * max(ess, DEFAULT_ESS, 100 * self._chains // 2)
         )
         run = Run(self._layout, self._ready(progress, ess), self._superchains, ess, draws, budget)
+        retunings = _RETUNINGS if self._tune is None and not draws and self._flow in (True, "auto") else 0
+        patience = 0
         while not run.done:
             run.advance(progress)
+            if retunings and run.gradients > patience and run.labouring:
+                retunings -= 1
+                run = self._retuned(run, progress)
+                patience = 4 * run.gradients
         if hold:
             run.rest()
         result = run.result(self._warmup_gradients)

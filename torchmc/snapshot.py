@@ -3,8 +3,11 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from torchmc.adaptation.conditionals import Conditionals
+from torchmc.adaptation.hierarchy import Hierarchy, Level
 from torchmc.adaptation.variational import own_transform
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
@@ -13,7 +16,7 @@ from torchmc.trees import leaves, refill
 from torchmc.warmup.plan import FlowOption, Tuned
 from torchmc_flows import IAF, Composed, Layer, Linear, ModuleFlow, Point, Warp
 
-_MAPS = {kind.__name__: kind for kind in (Composed, IAF, Layer, Linear, Warp)}
+_MAPS = {kind.__name__: kind for kind in (Composed, IAF, Layer, Linear, Warp, Hierarchy, Level, Conditionals)}
 _KERNELS = {kind.__name__: kind for kind in (GHMC, WALNUTS)}
 
 
@@ -59,6 +62,8 @@ def snapshot_tuned(tuned: Tuned) -> dict[str, Any]:
         "coherence": chains.coherence,
         "state": [t.clone() for t in leaves(chains.state)],
         "correlation_time": tuned.correlation_time,
+        "cost": tuned.cost,
+        "hierarchy": tuned.hierarchy and _plain(tuned.hierarchy),
         "watched": tuned.watched.clone(),
         "choices": dict(tuned.choices),
     }
@@ -85,4 +90,6 @@ def restore_tuned(
     chains.bind(point)
     blank = kernel.start(point, chains.tuning, Noise(like, like.new_zeros(kernel.uniforms, len(like))))
     chains.state = refill(blank, state)
-    return Tuned(chains, saved["correlation_time"], _placed(saved["watched"], like), dict(saved["choices"]))
+    hierarchy = saved["hierarchy"] and _geometry(saved["hierarchy"], torch.zeros((), dtype=torch.float64), flow)
+    watched = _placed(saved["watched"], like)
+    return Tuned(chains, saved["correlation_time"], saved["cost"], watched, hierarchy, dict(saved["choices"]))

@@ -14,12 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
-_INDEXING = {
-    aten.index.Tensor,
-    aten.index_put.default,
-    aten.index_put_.default,
-    aten._index_put_impl_.default,
-}
+_PUTTING = {aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+_INDEXING = {aten.index.Tensor, *_PUTTING}
+# vmap has rules only for the copying forms of these.
+_COPYING = {aten.scatter_.value: aten.scatter.value, aten.scatter_.src: aten.scatter.src}
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 
 
@@ -48,6 +46,7 @@ class _Call(NamedTuple):
     inputs: list[_View]
     outputs: list[_View | None]
     many: bool
+    dependent: bool
 
 
 class _Slot(NamedTuple):
@@ -67,10 +66,6 @@ class Recording(NamedTuple):
     elements: int
     key: Hashable
 
-    @property
-    def mutates(self) -> bool:
-        return any(operator._schema.is_mutable for operator, *_ in self.steps)
-
     def graph(self) -> Callable[..., tuple[Tensor, ...]]:
         graph = fx.Graph()
         tracer = fx.proxy.GraphAppendingTracer(graph)
@@ -86,7 +81,7 @@ class Recording(NamedTuple):
             node = graph.call_function(operator, tuple(fill(args)), {k: fill(v) for k, v in kwargs})
             values[index] = fx.Proxy(node, tracer) if many else [fx.Proxy(node, tracer)]
         graph.output(tuple(fill(self.results)))
-        if not self.mutates:
+        if not any(operator._schema.is_mutable for operator, *_ in self.steps):
             graph.eliminate_dead_code()
         return fx.GraphModule(torch.nn.Module(), graph).forward
 
@@ -128,8 +123,20 @@ class _Recorder(TorchDispatchMode):
             else:
                 yield from index.nonzero().T.contiguous()
 
+    def _fills_mask(self, _: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *rest: Any) -> bool:
+        """Whether this is `x[mask] = number`, which keeps its shape whatever the mask."""
+        return len(indices) == 1 and indices[0].dtype == torch.bool and values.numel() == 1 and not accumulate
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _COPYING or (func in _PUTTING and self._fills_mask(*args, **kwargs)):
+            with self:
+                if func in _COPYING:
+                    return args[0].copy_(_COPYING[func](*args, **kwargs))
+                (mask,) = args[1]
+                mask = mask.reshape(*mask.shape, *[1] * (args[0].dim() - mask.dim()))
+                filled = aten.where.self(mask, args[2].to(args[0]).reshape(()), args[0])
+                return args[0].copy_(filled) if func._schema.is_mutable else filled
         if func in _INDEXING:
             args = (args[0], list(self._as_positions(args[1])), *args[2:])
         elif func is aten.lift_fresh.default:
@@ -152,7 +159,7 @@ class _Recorder(TorchDispatchMode):
             self.dependent |= written
             self.read.update(view.storage for view in inputs)
         if func is not aten.detach.default:
-            self.calls.append(_Call(func, *named, inputs, outputs, many))
+            self.calls.append(_Call(func, *named, inputs, outputs, many, dependent))
         return result
 
 
@@ -192,6 +199,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
 
     steps: list[tuple[Any, tuple, tuple, bool]] = []
     elements = 0
+    adopted: set[int] = set()
     for call in recorder.calls:
         if any(view.storage in live for view in (*call.inputs, *call.outputs) if view):
             kwargs = tuple((key, slot(value)) for key, value in call.kwargs.items())
@@ -201,6 +209,14 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
                     slots[view] = _Slot(len(steps) - 1, part)
                     elements += 0 if view.storage in live else recorder.tensors[view].numel()
                     live.add(view.storage)
+            scratch = call.outputs[0] if call.outputs else None
+            if scratch and not call.dependent and scratch.storage in recorder.rewritten - adopted:
+                # A blank that is filled in later must be made from an input, or vmap would not batch it.
+                layout = _Slot(-1, 0), tuple(scratch.shape), scratch.stride
+                steps.append((aten.new_empty_strided.default, layout, (("dtype", scratch.dtype),), False))
+                steps.append((aten.copy_.default, (_Slot(len(steps) - 1, 0), slots[scratch]), (), False))
+                slots[scratch] = _Slot(len(steps) - 1, 0)
+            adopted.update(view.storage for view in call.outputs if view)
     outputs = tuple(slot(_View.of(t)) for t in results)
     # The text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
     key = repr(steps), outputs, signature([*inputs, *constants])

@@ -35,7 +35,9 @@ def heads_of(weights: Tensor, inputs: Tensor) -> list[Tensor]:
     """
     *straight, bent = weights[:, :, None].unbind(1)
     features = [*[inputs] * len(straight), inputs * inputs]
-    return [head[0] + (head[1:] * values).sum(0) for head, values in zip([*straight, bent], features, strict=True)]
+    return [
+        head[0] + (head[1:] * values).sum(0) for head, values in zip([*straight, bent], features, strict=True)
+    ]
 
 
 class _LeadingAffine(Transform):

@@ -32,10 +32,10 @@ class Linear(NamedTuple):
         return int((self.stretch != 1).sum())
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        return torch.addcmul(self.shift, self.scale, self._stretched(latent, self.stretch)), self.log_det
+        return torch.addcmul(self.shift, self.scale, self.stretched(latent, self.stretch)), self.log_det
 
     def inverse(self, position: Tensor) -> tuple[Tensor, Tensor]:
-        return self._stretched((position - self.shift) / self.scale, 1 / self.stretch), -self.log_det
+        return self.stretched((position - self.shift) / self.scale, 1 / self.stretch), -self.log_det
 
-    def _stretched(self, vectors: Tensor, stretch: Tensor) -> Tensor:
+    def stretched(self, vectors: Tensor, stretch: Tensor) -> Tensor:
         return vectors + (vectors @ self.basis * (stretch - 1)) @ self.basis.T

@@ -20,6 +20,7 @@ _AMPLE_POINTS = 24
 _LARGEST_GROWTH = 1e3
 _LARGEST_SCALE = 1e12
 _OUTLIER = 5.0
+_LEAST_GAIN = 0.01
 _SELF_CENTRING = 0.95
 
 
@@ -112,21 +113,29 @@ def _supported_rank(sample: _Sample, chains: int) -> int:
     basis, variances = _directions(each(lambda t: t[:half], rows))
     spread, force = ((t[half:] @ basis).square().sum(0) for t in rows)
     gains = (force * (1 - variances) + spread * (1 - 1 / variances)).cumsum(0)
-    rank = int(gains.argmax()) + 1 if gains.max() > 0 else 0
+    rank = int(gains.argmax()) + 1 if gains.max() > _LEAST_GAIN else 0
     return columns_for(size) if rank > len(gains) * 0.8 else rank
 
 
-def fisher_scale(position_variance: Tensor, gradient_variance: Tensor, previous: Tensor) -> Tensor:
-    """The diagonal solution, kept finite where the scores or the positions do not vary."""
-    scale = torch.minimum((position_variance / gradient_variance) ** 0.25, _LARGEST_GROWTH * previous)
-    return torch.where(scale > 0, scale, previous).clamp_max(_LARGEST_SCALE)
+def _diagonal(sample: _Sample, drift: Tensor, previous: Linear) -> Tensor:
+    """The fourth root of the variance ratio, kept finite where the scores or the positions do not vary."""
+    position, gradient = sample.position / previous.scale, sample.gradient * previous.scale
+    if len(previous.stretch) < len(previous.scale) and previous.rank:
+        # A dominant direction inflates each coordinate's variance, by an amount that is not of low rank.
+        position = previous.stretched(position, 1 / previous.stretch)
+        gradient = previous.stretched(gradient, previous.stretch)
+    # On a long slope the scores hardly vary, which says little about the scale.
+    gradient_variance = gradient.square().sum(0) + 1e-4 * (drift * previous.scale).square()
+    growth = ((position.square().sum(0) / gradient_variance) ** 0.25).clamp_max(_LARGEST_GROWTH)
+    return (previous.scale * torch.where(growth > 0, growth, 1)).clamp_max(_LARGEST_SCALE)
 
 
-def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = False) -> Linear:
+def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = False, walled: bool = False) -> Linear:
     """Fit points `[time, chain, d]` with weights `[time]`; on failure keep the `previous` map.
 
     Chains that may still be far `apart` are mostly centred on themselves, since the distances between
-    them say more about their starts than about the posterior.
+    them say more about their starts than about the posterior. In a `walled` posterior, a coordinate
+    pressed against the edge of the support has scores that miss the edge, so its variance is used.
     """
     like = points.position
     # Factorisations need float64, which not every device has.
@@ -142,9 +151,11 @@ def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = 
         for rows in position.view(like.shape), gradient.view(like.shape):
             rows -= _SELF_CENTRING * (shares * rows).sum(0) / shares.sum(0)
     position, gradient = position.mul_(root), gradient.mul_(root)
-    # On a long slope the scores hardly vary, which says little about the scale.
-    gradient_variance = gradient.square().sum(0) + 1e-4 * drift.square()
-    scale = fisher_scale(position.square().sum(0), gradient_variance, before.scale)
+    if walled:
+        pressed = drift.square() > gradient.square().sum(0)
+        gradient = torch.where(pressed, -position / position.square().sum(0).clamp_min(1e-300), gradient)
+        drift = torch.where(pressed, 0, drift)
+    scale = _diagonal(_Sample(position, gradient), drift, before)
     sample = _Sample(position.div_(scale), gradient.mul_(scale))
 
     basis, stretch = torch.zeros_like(before.basis), torch.ones_like(before.stretch)

@@ -190,5 +190,8 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
 def padded(iaf: IAF) -> IAF:
     """The same map with identity layers up to the greatest depth, so that one graph serves any hierarchy."""
     size = len(iaf.places)
-    extra = [Layer.identity(_slots(size), width, iaf.units.scale) for width in layer_widths(size)[len(iaf.layers) :]]
+    extra = [
+        Layer.identity(_slots(size), width, iaf.units.scale)
+        for width in layer_widths(size)[len(iaf.layers) :]
+    ]
     return iaf._replace(layers=(*reversed(extra), *iaf.layers))

@@ -58,9 +58,10 @@ class FittedFlow(NamedTuple):
     hierarchy: Hierarchy | None = None
 
 
-def _losses(geometry: Bijection, points: Point) -> Tensor:
+def divergence(geometry: Bijection, points: Point) -> Tensor:
+    """Each latent coordinate's Fisher divergence from a standard normal, over model-space points."""
     latent = to_latent(geometry, points)
-    return robust_loss((latent.position + latent.gradient).T)
+    return robust_loss((latent.position + latent.gradient).flatten(0, -2).T)
 
 
 def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> FittedFlow:
@@ -79,14 +80,14 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         )
         fits = [FittedFlow(whiten(build_flow(h, data, like), points), h) for h in hierarchies]
         return (
-            fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(_losses(fit.geometry, pool).sum()))
+            fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
         )
 
     fit = best_fit(previous, relearn=True)
     before = math.inf
     for number in range(_ROUNDS):
         drawn = _plausible_draws(engine, fit.geometry, like)
-        worst = float(_losses(fit.geometry, drawn).max())
+        worst = float(divergence(fit.geometry, drawn).max())
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
         pool = each(lambda old, new: torch.cat([old[number % 2 :: 2], new]), pool, drawn)

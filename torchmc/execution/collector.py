@@ -49,6 +49,15 @@ class Collector:
     def first(self, draws: int) -> Draws:
         return each(lambda t: t[self.skip : self.skip + draws], self.stored)
 
+    def hardest(self, count: int) -> Tensor:
+        """`count` stored positions, favouring those that took long to reach or that the geometry fits badly."""
+        stored = self.stored
+        filled = torch.arange(len(stored.ticks), device=stored.ticks.device)[:, None] < self.transitions // self.thin
+        misfit = (stored.latent + stored.score).square().sum(-1)[filled]
+        cumulative = (stored.ticks[filled] * (1 + misfit / misfit.median()).nan_to_num(1).clamp_max(30)).cumsum(0)
+        marks = (torch.arange(count, device=filled.device) + 0.5) / count * cumulative[-1]
+        return stored.position[filled][torch.searchsorted(cumulative, marks)]
+
     def reserve(self, slots: int) -> None:
         if (missing := slots - len(self.stored.position)) > 0:
             missing += slots // 8

@@ -35,7 +35,9 @@ _TICKS: Cache[Callable[..., Sequence[Tensor]]] = Cache()
 def latent_density(density: Density, geometry: Bijection, position: Tensor) -> LatentDensity:
     """`density` pulled back through `geometry`, for batches shaped like `position`."""
     if density.key is None:
-        return LatentDensity(Density(lambda latent: pull_back(geometry.forward, density, latent)[1:]), _UNTRACED_OPERATIONS)
+        return LatentDensity(
+            Density(lambda latent: pull_back(geometry.forward, density, latent)[1:]), _UNTRACED_OPERATIONS
+        )
 
     def evaluate(latent: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         model = density._replace(constants=tensors[: len(density.constants)])

@@ -123,8 +123,7 @@ class Model(NamedTuple):
 
 
 def _batch(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
-    graph = torch.func.functionalize(recording.graph()) if recording.mutates else recording.graph()
-    return torch.vmap(graph, in_dims=(0, *[None] * len(recording.constants)))
+    return torch.vmap(recording.graph(), in_dims=(0, *[None] * len(recording.constants)))
 
 
 def agree(first: Any, second: Any) -> bool:

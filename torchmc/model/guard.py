@@ -1,5 +1,6 @@
 """Turns the failures that would stop every chain into a flag for the one chain that met them."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
+from torch.distributions import Distribution, constraints
 from torch.overrides import TorchFunctionMode
 
 _REPORTING_VERSIONS = {
@@ -17,6 +18,8 @@ _REPORTING_VERSIONS = {
     torch.inverse: torch.linalg.inv_ex,
     Tensor.inverse: torch.linalg.inv_ex,
 }
+# These branch on whether a matrix is symmetric, which is one more check that must hold.
+_MATRIX_CHECKS = {constraints.positive_definite.check.__code__, constraints.positive_semidefinite.check.__code__}
 _VALIDATION_LOCK = threading.RLock()
 
 
@@ -28,7 +31,7 @@ class Guard(TorchFunctionMode):
         self.checks: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._is_all_true:
+        if func is torch._is_all_true or (func is Tensor.__bool__ and sys._getframe(1).f_code in _MATRIX_CHECKS):
             self.checks.append(args[0].all())
             return True
         if func in _REPORTING_VERSIONS:

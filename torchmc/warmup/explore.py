@@ -28,14 +28,15 @@ class Explored(NamedTuple):
     restarts: int
 
 
-def _near_equilibrium(points: Point) -> bool:
+def _near_equilibrium(points: Point, walled: bool) -> bool:
     """Whether latent points obey `E[-(x - mean) g] = 1`, with no chain still far below the others."""
     position, log_density, gradient = points
     size = position.shape[-1]
     virial = -((position - position.mean((0, 1))) * gradient).mean((0, 2))
     early, late = (half.mean(0) for half in log_density.tensor_split(2))
     climb = (late - early).median() / (size / 2) ** 0.5
-    return bool((virial.median() > 0.3) & (virial.median() < 1.6) & (climb < 0.7) & (virial.max() < 10))
+    spread_out = walled or virial.median() > 0.3  # An edge of the support takes its share of the one.
+    return bool(spread_out and virial.median() < 1.6 and climb < 0.7 and virial.max() < 10)
 
 
 def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
@@ -48,18 +49,18 @@ def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
     limit = min(_MOST_TICKS, allowance.left * 0.4)
     while calm < 2 and evidence.now < limit:
         ticks = int(max(_SHORTEST_WINDOW, 48 / chain_count, evidence.now / 5))
-        latent, _ = allowance.run(chains, "exploring", ticks, ticks, lambda _: None)
+        latent, _, walled = allowance.run(chains, "exploring", ticks, ticks)
         points = to_model(linear, latent)
         point = each(lambda t: t[-1], points)
         evidence.add(points, ticks)
-        calm = calm + 1 if _near_equilibrium(latent) else 0
+        calm = calm + 1 if _near_equilibrium(latent, walled) else 0
         step = chains.state.step
         if evidence.now > _PATIENCE and (stuck := stragglers(latent)).any():
             point, restarts, calm = restarted(point, stuck), restarts + int(stuck.sum()), 0
             step = torch.where(stuck, _FIRST_STEP, step)
             evidence.forget(stuck)
         recent = evidence.recent(most_slices(position, _FIT_SLICES))
-        linear = chains.geometry = fit_linear(*recent, linear, apart=not calm)
+        linear = chains.geometry = fit_linear(*recent, linear, apart=not calm, walled=walled and calm > 0)
         chains.bind(point)
         # A better map allows a longer step at once, which the controller would take many ticks to find.
         step = step.clamp_min(_FIRST_STEP / (1 + evidence.now))

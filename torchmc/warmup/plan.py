@@ -6,13 +6,14 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchmc.adaptation.variational import fit_flow, fit_module, whiten
+from torchmc.adaptation.hierarchy import Hierarchy
+from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, fit_module, whiten
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine, tick_work
 from torchmc.kernels import GHMC, WALNUTS, Kernel
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
-from torchmc.warmup.trial import FIRST_WINDOW, Trial
+from torchmc.warmup.trial import FIRST_WINDOW, Trial, bend
 from torchmc.warmup.window import Allowance, most_slices
 from torchmc_flows import Linear, Point
 
@@ -34,11 +35,16 @@ _WATCHED = 256
 
 
 class Tuned(NamedTuple):
-    """Frozen chains; the transitions an effective draw takes; the latent coordinates to watch; and why."""
+    """Frozen chains, with the transitions and the gradients that an effective draw should take.
+
+    `watched` are the latent coordinates furthest from normal, and `hierarchy` is what the flow was built from.
+    """
 
     chains: Chains
     correlation_time: float
+    cost: float
     watched: Tensor
+    hierarchy: Hierarchy | None
     choices: dict[str, str]
 
 
@@ -48,18 +54,28 @@ def _lengthen(trial: Trial, allowance: Allowance, window: int) -> Trial:
     return trial
 
 
+def flow_slices(position: Tensor) -> int:
+    """How many snapshots of the chains a flow is fitted to."""
+    return most_slices(position, math.ceil(_FLOW_POINTS / len(position)))
+
+
 def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
     engine, position = best.chains.engine, best.chains.state.point.position
     allowance.progress.warmup("fitting a flow", engine.evaluations)
-    seen = best.seen(most_slices(position, math.ceil(_FLOW_POINTS / len(position))))
+    seen = best.seen(flow_slices(position))
     if isinstance(flow, nn.Module):
-        geometry, hierarchy = whiten(fit_module(engine, flow, best.linear), seen), None
+        fitted = FittedFlow(whiten(fit_module(engine, flow, best.linear), seen))
     else:
-        geometry, hierarchy = fit_flow(engine, seen, best.hierarchy)
-    assert isinstance(geometry.inner, Linear)
-    trial = Trial(engine, best.chains.kernel, geometry.inner, geometry.outer, seen)
-    trial.hierarchy = hierarchy
-    return _lengthen(trial, allowance, max(best.window, _FLOW_WINDOW))
+        fitted = fit_flow(engine, seen, best.hierarchy)
+    return _lengthen(_trial_of(fitted, best.chains, seen), allowance, max(best.window, _FLOW_WINDOW))
+
+
+def _trial_of(fitted: FittedFlow, chains: Chains, seen: Point) -> Trial:
+    linear, flow = fitted.geometry
+    assert isinstance(linear, Linear)
+    trial = Trial(chains.engine, chains.kernel, linear, flow, seen)
+    trial.hierarchy = fitted.hierarchy
+    return trial
 
 
 def _burden(trial: Trial) -> float:
@@ -149,8 +165,33 @@ def warm_up(
     _lengthen(best, allowance, _LONGEST_WINDOW)
     while 0 < allowance.left < math.inf:
         best.advance(allowance, int(allowance.left))
-    choices["linear map"] = _describe(best.linear)
     if restarts := restarts + sum(trial.restarts for trial in {first, best}):
         choices["restarts"] = f"{restarts}: chains stuck where the mass is negligible joined the others"
-    watched = best.misfit.topk(min(_WATCHED, len(best.misfit))).indices.sort().values
-    return Tuned(best.chains, min(best.cost, best.window) / best.ticks_per_transition, watched, choices)
+    return _frozen(best, choices)
+
+
+def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
+    watched = trial.misfit.topk(min(_WATCHED, len(trial.misfit))).indices.sort().values
+    cost = min(trial.cost, trial.window)
+    choices = {"linear map": _describe(trial.linear)} | {k: v for k, v in choices.items() if k != "linear map"}
+    return Tuned(trial.chains, cost / trial.ticks_per_transition, cost, watched, trial.hierarchy, choices)
+
+
+def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | None:
+    """Fit a flow to `positions` `[time, chain, d]` where sampling went slowly; None if it fits no better."""
+    chains = tuned.chains
+    allowance.progress.warmup("fitting a flow", chains.engine.evaluations)
+    points = [*map(chains.engine.evaluate, positions), chains.point]
+    seen = Point(*map(torch.stack, zip(*points, strict=True)))
+    if bend(seen) < _NORMAL_BEND:
+        return None
+    fitted = fit_flow(chains.engine, seen, tuned.hierarchy)
+    if not divergence(fitted.geometry, seen).sum() < 0.7 * divergence(chains.geometry, seen).sum():
+        return None
+    trial = _trial_of(fitted, chains, seen)
+    trial.advance(allowance, 2 * FIRST_WINDOW)
+    _lengthen(trial, allowance, _LONGEST_WINDOW)
+    if trial.cost > 2 * max(_CHEAP, tuned.cost):
+        return None
+    why = f"IAF, fitted where a first run went slowly: {trial.cost:.1f} gradients per effective draw"
+    return _frozen(trial, tuned.choices | {"flow": why})

@@ -29,12 +29,14 @@ def misfit(latent: Point) -> Tensor:
     return (latent.position + latent.gradient).square().clamp_max(25).flatten(0, -2).mean(0)
 
 
-def _bend(latent: Point) -> float:
+def bend(latent: Point) -> float:
     """How far from normal the target is: the typical error of the trapezoid rule between two visits.
 
     It is zero for any normal target, however badly the linear map fits.
     """
-    (x, later_x), (height, later_height), (g, later_g) = ((t[: len(t) // 2], t[-(len(t) // 2) :]) for t in latent)
+    (x, later_x), (height, later_height), (g, later_g) = (
+        (t[: len(t) // 2], t[-(len(t) // 2) :]) for t in latent
+    )
     return float((later_height - height - ((later_x - x) * (g + later_g)).sum(-1) / 2).abs().mean())
 
 
@@ -104,18 +106,18 @@ class Trial:
             transitions.append(finished)
 
         phase = "tuning" if self.flow is None else "tuning with a flow"
-        latent, every = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe)
+        latent, every, walled = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe)
         self.ticks_per_transition = ticks / max(1, sum(transitions))
         if len(latent.position) >= 2 * FEWEST_DRAWS:
             effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())
             self.cost = max(1, every * latent.log_density.numel() / effective)
             chains.coherence = max(1.0, _widest_scale(latent.position))
-            self.bend = _bend(latent)
-            improved = self._refit(latent)
+            self.bend = bend(latent)
+            improved = self._refit(latent, walled)
             steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
             self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
 
-    def _refit(self, latent: Point) -> bool:
+    def _refit(self, latent: Point, walled: bool) -> bool:
         """Refit the linear map and restart stragglers; say whether that changed much."""
         inner = self._inner = to_model(self.linear, latent)
         self.evidence.add(inner, self.window)
@@ -125,7 +127,7 @@ class Trial:
             self.evidence.forget(stuck)
             self.restarts += int(stuck.sum())
         recent = self.evidence.recent(most_slices(latent.position[0], _FIT_SLICES))
-        self.linear = fit_linear(*recent, self.linear)
+        self.linear = fit_linear(*recent, self.linear, walled=walled)
         before, self.misfit = float(misfit(latent).sum()), misfit(to_latent(self.linear, inner))
         improved = before > 2 * float(self.misfit.sum()) + 0.3 or bool(stuck.any())
         if improved:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,21 @@ from torchmc.progress import Progress
 from torchmc_flows import Point
 
 _MOST_SLICES = 256
+_WALLED_SHARE = 0.005
 _WINDOW_ELEMENTS = 2**24
 
 
 def most_slices(position: Tensor, wanted: int = _MOST_SLICES) -> int:
     """How many snapshots of all the chains to hold at once."""
     return max(8, min(wanted, _WINDOW_ELEMENTS // position.numel()))
+
+
+class Window(NamedTuple):
+    """Snapshots `[time, chain, d]`, the ticks between them, and whether chains keep meeting an edge."""
+
+    latent: Point
+    every: int
+    walled: bool
 
 
 @dataclass
@@ -29,20 +39,22 @@ class Allowance:
     left: float = math.inf
 
     def run(
-        self, chains: Chains, phase: str, ticks: int, block: int, observe: Callable[[Report], None]
-    ) -> tuple[Point, int]:
-        """Run `ticks` ticks and `observe` each block. Returns latent snapshots and the ticks between them."""
+        self, chains: Chains, phase: str, ticks: int, block: int, observe: Callable[[Report], None] = lambda _: None
+    ) -> Window:
+        """Run `ticks` ticks and `observe` each block."""
         position = chains.state.point.position
         ticks = int(max(1, min(ticks, self.left)))
         every, block = (
             math.ceil(ticks / most_slices(position)),
             min(block, chains.engine.longest_block(position)),
         )
-        snapshots = []
+        snapshots, blocked = [], 0.0
         for done in range(0, ticks, block):
             points, report = chains.advance(min(block, ticks - done), ticks - done)
             snapshots += points[(ticks - 1 - done) % every :: every]
+            blocked += float(report.blocked.sum())
             observe(report)
             self.progress.warmup(phase, chains.engine.evaluations)
         self.left -= ticks
-        return Point(*map(torch.stack, zip(*snapshots, strict=True))), every
+        latent = Point(*map(torch.stack, zip(*snapshots, strict=True)))
+        return Window(latent, every, blocked > _WALLED_SHARE * ticks * len(position))
