@@ -195,3 +195,11 @@ def padded(iaf: IAF) -> IAF:
         for width in layer_widths(size)[len(iaf.layers) :]
     ]
     return iaf._replace(layers=(*reversed(extra), *iaf.layers))
+
+
+def busiest_parents(hierarchy: Hierarchy, most: int) -> Tensor:
+    """The coordinates that most change their children's scales."""
+    pull = torch.zeros_like(hierarchy.units.scale)
+    for _, fit in hierarchy.levels:
+        pull.index_add_(0, fit.parents.flatten(), fit.weights[:, 0, 1:].square().flatten())
+    return pull.topk(min(most, len(pull))).indices

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchmc.adaptation.fisher import columns_for, fit_linear
-from torchmc.adaptation.hierarchy import Hierarchy, build_flow, learn_hierarchy, padded, refit_hierarchy
+from torchmc.adaptation.hierarchy import Hierarchy, build_flow, busiest_parents, learn_hierarchy, padded, refit_hierarchy
 from torchmc.adaptation.least_squares import robust_loss
 from torchmc.execution.engine import Engine
 from torchmc.trees import each
@@ -19,16 +19,23 @@ _DRAWS = 256
 # Draws are wider than the flow, so that it is fitted in tails that the chains have yet to visit.
 _OVERDISPERSION = 1.8
 _WIDENED = 20
+_HUBS = 8
 _FURTHEST = 5.0
 _IMPLAUSIBLE = 12.0
 # Fisher divergences of the worst coordinate.
 _EXACT = 1e-8
 _GOOD = 0.05
 _POOR = 0.2
+_RELEARNED = 64  # Up to this dimension, finding the hierarchy again is cheap.
 
 _ELBO_STEPS = 1000
 _ELBO_DRAWS = 32
 _ELBO_RATE = 0.01
+
+
+class FittedFlow(NamedTuple):
+    geometry: Composed
+    hierarchy: Hierarchy | None = None
 
 
 def whiten(flow: Bijection, points: Point) -> Composed:
@@ -39,23 +46,22 @@ def whiten(flow: Bijection, points: Point) -> Composed:
     return Composed(fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64), identity), flow)
 
 
-def _plausible_draws(engine: Engine, geometry: Bijection, like: Tensor) -> Point:
+def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
     """The flow's own draws with their scores, less those where the posterior has next to no mass."""
     size = like.shape[-1]
     noise = engine.normal(_DRAWS, size, like=like)
     # Each draw is widened in a few coordinates only, or in many dimensions none would be typical.
     widened = engine.normal(_DRAWS, size, like=like).abs() < _WIDENED / size
+    if size > _WIDENED:
+        # The hubs' tails are where the necks are.
+        hubs = fit.geometry.outer.outer.places[busiest_parents(fit.hierarchy, _HUBS).to(like.device)]
+        widened[:, hubs] = noise[:, hubs].roll(1, 0) > 0
     latent = torch.where(widened, _OVERDISPERSION * noise, noise).clamp(-_FURTHEST, _FURTHEST)
-    position, log_det = geometry.forward(latent)
+    position, log_det = fit.geometry.forward(latent)
     point = each(lambda *parts: torch.cat(parts), *map(engine.evaluate, position.split(64)))
     log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
     kept = (log_ratio > log_ratio.median() - _IMPLAUSIBLE) & point.gradient.isfinite().all(-1)
     return each(lambda t: t[kept], point)
-
-
-class FittedFlow(NamedTuple):
-    geometry: Composed
-    hierarchy: Hierarchy | None = None
 
 
 def divergence(geometry: Bijection, points: Point) -> Tensor:
@@ -86,12 +92,12 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
     fit = best_fit(previous, relearn=True)
     before = math.inf
     for number in range(_ROUNDS):
-        drawn = _plausible_draws(engine, fit.geometry, like)
+        drawn = _plausible_draws(engine, fit, like)
         worst = float(divergence(fit.geometry, drawn).max())
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
         pool = each(lambda old, new: torch.cat([old[number % 2 :: 2], new]), pool, drawn)
-        fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR)
+        fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED)
         before = worst
     if engine.compile is True:
         linear, (warp, iaf) = fit.geometry

@@ -79,8 +79,8 @@ def _trial_of(fitted: FittedFlow, chains: Chains, seen: Point) -> Trial:
 
 
 def _burden(trial: Trial) -> float:
-    """The measured cost, tilted by the misfit: a short window misses rare, costly visits to stiff places."""
-    return trial.cost * (0.1 + float(trial.misfit.max())) ** 0.25
+    """The measured cost, tempered by the bend: a short window sees rare, costly visits only by luck."""
+    return (trial.cost * (0.3 + trial.bend)) ** 0.5
 
 
 def _against_flow(trial: Trial, ess: float) -> str:
