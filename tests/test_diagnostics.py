@@ -19,7 +19,9 @@ def autoregression(generator, correlation, chains, length, series=1):
 
 @pytest.mark.parametrize(("chains", "length"), [(4, 301), (16, 100), (2, 12)])
 @pytest.mark.parametrize("correlation", [-0.5, 0.0, 0.6, 0.98])
-@pytest.mark.parametrize("shape", [torch.clone, torch.exp, lambda x: (3 * x).round()], ids=["normal", "skew", "ties"])
+@pytest.mark.parametrize(
+    "shape", [torch.clone, torch.exp, lambda x: (3 * x).round()], ids=["normal", "skew", "ties"]
+)
 def test_diagnostics_agree_with_arviz(shape, correlation, chains, length, generator):
     series = shape(autoregression(generator, correlation, chains, length))
     measured, values = mixing.mixing(series), series[0].numpy()
@@ -65,7 +67,9 @@ def test_the_collector_keeps_each_chains_first_draws_whatever_its_pace(generator
     identity = Linear.diagonal(torch.zeros(1), torch.ones(1))
     collector = Collector(counts[0], identity, torch.arange(1), thin=2, skip=2)
     for done, count in zip(finished.split(7), counts.split(7), strict=True):
-        collector.add(Block([Point(c, c[:, 0], c) for c in count], Report(*[done.float()] * len(Report._fields))))
+        collector.add(
+            Block([Point(c, c[:, 0], c) for c in count], Report(*[done.float()] * len(Report._fields)))
+        )
     assert collector.complete == int(counts[-1].min()) // 2 - 2
     assert collector.first(4).position[..., 0].T.tolist() == [[6, 8, 10, 12]] * 3
     assert collector.first(4).totals.finished.unique().tolist() == [2]

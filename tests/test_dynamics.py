@@ -11,7 +11,9 @@ from torchmc_flows import Point
 def integrate(dynamics, integrator, phase, target, step, steps):
     error, step = 0, torch.full((len(phase.momentum),), step, dtype=torch.float64)
     for index in range(steps * len(INTEGRATORS[integrator].stages)):
-        phase, more = INTEGRATORS[integrator].advance(DYNAMICS[dynamics], phase, target, step, 0 * step + index)
+        phase, more = INTEGRATORS[integrator].advance(
+            DYNAMICS[dynamics], phase, target, step, 0 * step + index
+        )
         error = error + more
     return phase, error
 

@@ -39,7 +39,9 @@ def test_the_warps_residual_is_the_latent_score_plus_position(generator):
     warp = Warp(*(0.4 * torch.randn(5, 3, generator=generator, dtype=torch.float64)))
     point = FUNNEL(torch.randn(9, 3, generator=generator, dtype=torch.float64))
     latent = to_latent(warp, point)
-    torch.testing.assert_close(warp.residual(point.position, point.gradient), latent.position + latent.gradient)
+    torch.testing.assert_close(
+        warp.residual(point.position, point.gradient), latent.position + latent.gradient
+    )
 
 
 def test_padding_leaves_a_flow_as_it_was(generator):

@@ -49,7 +49,9 @@ def test_our_transforms_have_the_log_determinants_that_autograd_finds(name):
         value = layout.constrain(flat)[0]
         return value if value.dim() == 1 else value[tuple(torch.tril_indices(*value.shape))]
 
-    torch.testing.assert_close(layout.constrain(layout.origin)[1], jacobian(free_entries, layout.origin).slogdet()[1])
+    torch.testing.assert_close(
+        layout.constrain(layout.origin)[1], jacobian(free_entries, layout.origin).slogdet()[1]
+    )
 
 
 def test_constrained_variables_get_their_jacobians():
@@ -57,11 +59,23 @@ def test_constrained_variables_get_their_jacobians():
 
     def log_prob(p):
         weights = dist.Dirichlet(concentration).log_prob(p["weights"])
-        matrices = dist.LKJCholesky(3, 2.0).log_prob(p["factor"]) + dist.Wishart(5.0, torch.eye(2)).log_prob(p["cov"])
+        matrices = dist.LKJCholesky(3, 2.0).log_prob(p["factor"]) + dist.Wishart(5.0, torch.eye(2)).log_prob(
+            p["cov"]
+        )
         return weights + matrices + standard_normal(p["pair"])
 
-    init = {"weights": torch.ones(3) / 3, "factor": torch.eye(3), "cov": torch.eye(2), "pair": torch.arange(2.0)}
-    supports = [constraints.simplex, constraints.corr_cholesky, constraints.positive_definite, torchmc.ordered]
+    init = {
+        "weights": torch.ones(3) / 3,
+        "factor": torch.eye(3),
+        "cov": torch.eye(2),
+        "pair": torch.arange(2.0),
+    }
+    supports = [
+        constraints.simplex,
+        constraints.corr_cholesky,
+        constraints.positive_definite,
+        torchmc.ordered,
+    ]
     result = sample(log_prob, init, constraints=dict(zip(init, supports, strict=True)))
     assert result.converged
     assert_mean(result.draws["weights"], concentration / 6)
@@ -72,7 +86,9 @@ def test_constrained_variables_get_their_jacobians():
 
 @pytest.mark.parametrize("kernel", ["auto", "walnuts", torchmc.GHMC(dynamics="isokinetic")])
 def test_one_dimension(kernel):
-    result = sample(dist.Gamma(2.0, 3.0).log_prob, torch.tensor(1.0), constraints=constraints.positive, kernel=kernel)
+    result = sample(
+        dist.Gamma(2.0, 3.0).log_prob, torch.tensor(1.0), constraints=constraints.positive, kernel=kernel
+    )
     assert result.converged and result.draws.dim() == 2
     assert_moments(result.draws, 2 / 3, 2 / 9)
 
@@ -102,7 +118,7 @@ def _half_circle(x):
     [
         (lambda x: dist.HalfNormal(1.0).log_prob(x), math.sqrt(2 / math.pi), 1 - 2 / math.pi),
         (lambda x: dist.Exponential(2.0).log_prob(x), 0.5, 0.25),
-        (lambda x: 2 * x.log() - x, 3, 3),
+        (lambda x: x.log() / 2 - x, 1.5, 1.5),
         (_half_circle, 0, 0.25),
     ],
     ids=["outside a support", "forgotten constraint", "NaN", "failed Cholesky"],
@@ -175,8 +191,12 @@ def test_plain_numbers_and_arrays_give_the_same_draws_as_tensors():
         return sum(map(standard_normal, p.values()))
 
     typed = {"a": 1, "b": [0.5, 2], "c": np.ones(2), "d": nn.Parameter(torch.zeros(1))}
-    clean = {name: torch.tensor(np.array(value if name != "d" else [0])).double() for name, value in typed.items()}
-    torch.testing.assert_close(sample(log_prob, typed, ess=1e3).draws, sample(log_prob, clean).draws, rtol=0, atol=0)
+    clean = {
+        name: torch.tensor(np.array(value if name != "d" else [0])).double() for name, value in typed.items()
+    }
+    torch.testing.assert_close(
+        sample(log_prob, typed, ess=1e3).draws, sample(log_prob, clean).draws, rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -190,7 +210,11 @@ def test_plain_numbers_and_arrays_give_the_same_draws_as_tensors():
         (lambda p: 1.0, {}, "must return a tensor"),
         (lambda p: -(p["a"] ** 2) - p["b"].detach().square().sum(), {}, "'b' but has no gradient"),
         (lambda p: -(p["a"] ** 2) + torch.rand(()), {}, "random"),
-        (lambda p: -(p["b"] - p["b"].mean(0)).square().sum(1) - p["a"] ** 2, {"batched": True}, "mixes chains"),
+        (
+            lambda p: -(p["b"] - p["b"].mean(0)).square().sum(1) - p["a"] ** 2,
+            {"batched": True},
+            "mixes chains",
+        ),
         (lambda p: (p["a"] - 5).log() + p["b"].sum(), {}, "No finite start.*nan"),
         (lambda p: (p["a"] * 0).sqrt() + p["b"].sum(), {}, "not finite for 'a'"),
         (lambda p: p["a"], {"kernel": "walnut"}, "Did you mean 'walnuts'"),

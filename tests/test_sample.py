@@ -129,7 +129,9 @@ def test_one_chain_and_many(chains):
 
 
 def test_stopping_does_not_bias_the_draws():
-    runs = [sample(lambda x: (x - x.exp()).sum(), torch.zeros(2), flow=False, seed=seed) for seed in range(24)]
+    runs = [
+        sample(lambda x: (x - x.exp()).sum(), torch.zeros(2), flow=False, seed=seed) for seed in range(24)
+    ]
     moments = torch.stack([torch.stack([r.draws.exp().mean() - 1, r.draws.mean() + 0.5772157]) for r in runs])
     assert (moments.mean(0).abs() < 4 * moments.std(0) / len(runs) ** 0.5).all()
 

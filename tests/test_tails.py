@@ -49,32 +49,46 @@ def zuko_flow(size):
 def test_a_users_flow_is_trained_on_a_copy():
     flow = zuko_flow(2)
     before = copy.deepcopy(flow.state_dict())
-    result = sample(lambda x: standard_normal(torch.stack([x[0], x[1] - x[0] ** 2 / 2])), torch.zeros(2), flow=flow)
+    result = sample(
+        lambda x: standard_normal(torch.stack([x[0], x[1] - x[0] ** 2 / 2])), torch.zeros(2), flow=flow
+    )
     assert result.converged
     assert_moments(result.draws, [0, 0.5], [1, 1.5])
     torch.testing.assert_close(flow.state_dict(), before)
 
 
 def test_a_fixed_step_that_misses_the_neck_is_not_called_converged():
-    with pytest.warns(torchmc.ConvergenceWarning, match="diverged.*tau is low"):
-        result = sample(**SCHOOLS, flow=zuko_flow(10), kernel=torchmc.GHMC(dynamics="gaussian", levels=1), draws=1000)
+    with pytest.warns(torchmc.ConvergenceWarning):
+        result = sample(
+            **SCHOOLS, flow=zuko_flow(10), kernel=torchmc.GHMC(dynamics="gaussian", levels=1), draws=1000
+        )
     assert not result.converged
+    assert any("diverged" in sentence and "tau is low" in sentence for sentence in result.warnings)
 
 
 @pytest.mark.parametrize("widths", [(0.1, 0.1), (0.02, 0.2)])
 def test_separate_modes_are_named_and_both_kept(widths):
     def log_prob(p):
-        parts = [torch.distributions.Normal(m, w).log_prob(p["b"]) for m, w in zip((-1.5, 1.5), widths, strict=True)]
+        parts = [
+            torch.distributions.Normal(m, w).log_prob(p["b"])
+            for m, w in zip((-1.5, 1.5), widths, strict=True)
+        ]
         return torch.logaddexp(*parts) + standard_normal(p["a"])
 
     with pytest.warns(torchmc.ConvergenceWarning, match="disagree about b.*different modes"):
-        result = sample(log_prob, {"a": 0.0, "b": -1.0 if widths[0] < widths[1] else 0.0}, max_gradients=200_000)
+        result = sample(
+            log_prob, {"a": 0.0, "b": -1.0 if widths[0] < widths[1] else 0.0}, max_gradients=200_000
+        )
     assert not result.converged and result.draws["b"].min() < -1 < 1 < result.draws["b"].max()
 
 
 @pytest.mark.parametrize(
     ("term", "constraint"),
-    [(lambda b: 0 * b, None), (torch.nn.functional.logsigmoid, None), (lambda b: -b.log(), constraints.positive)],
+    [
+        (lambda b: 0 * b, None),
+        (torch.nn.functional.logsigmoid, None),
+        (lambda b: -b.log(), constraints.positive),
+    ],
     ids=["flat", "separated", "scale"],
 )
 def test_improper_posteriors_are_named(term, constraint):
@@ -91,7 +105,11 @@ def test_improper_posteriors_are_named(term, constraint):
 
 @pytest.mark.parametrize(
     ("log_prob", "size"),
-    [(standard_normal, 1000), (lambda x: -x.cosh().log().sum(), 1000), (lambda x: StudentT(3.0).log_prob(x).sum(), 5)],
+    [
+        (standard_normal, 1000),
+        (lambda x: -x.cosh().log().sum(), 1000),
+        (lambda x: StudentT(3.0).log_prob(x).sum(), 5),
+    ],
     ids=["normal", "exponential tails", "heavy tails"],
 )
 def test_healthy_targets_raise_no_alarm(log_prob, size):

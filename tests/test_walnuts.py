@@ -54,5 +54,7 @@ def test_each_chain_builds_the_orbit_that_a_scalar_sampler_would(generator):
         state, report = kernel.tick(state, normal, tuning, Noise(momentum, uniform))
         finished.append(report.finished)
     lengths = (torch.stack(finished).long().argmax(0) + 1).tolist()
-    assert lengths == [orbit_length(position[c] * SCALES, momentum[c], uniforms[:, 3, c]) for c in range(chains)]
+    assert lengths == [
+        orbit_length(position[c] * SCALES, momentum[c], uniforms[:, 3, c]) for c in range(chains)
+    ]
     assert len(set(lengths)) > 3, "chains must not wait for each other"

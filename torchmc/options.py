@@ -3,12 +3,15 @@
 import difflib
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from torchmc.kernels import GHMC, WALNUTS, Kernel
 
+_DEFAULT_ESS = 1000
+_LEAST_ESS = 400  # With a fixed number of draws, fewer effective ones cannot support R-hat.
+_GRADIENTS_PER_DRAW = 5000
 _KERNELS = {"auto": None, "ghmc": GHMC(), "walnuts": WALNUTS()}
 
 
@@ -20,7 +23,22 @@ def count(name: str, value: Any, least: int = 1) -> int | None:
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if not math.isfinite(value) or value != math.floor(value) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
-    return math.floor(value)
+    return int(math.floor(value))  # noqa: RUF046
+
+
+class Request(NamedTuple):
+    """Exactly `draws` draws a chain, or else until `ess`; either way within `budget` gradients."""
+
+    ess: int
+    draws: int | None
+    budget: float
+
+
+def request(ess: Any = None, draws: Any = None, max_gradients: Any = None, chains: int = 1) -> Request:
+    draws = count("draws", draws)
+    ess = count("ess", ess) or (_LEAST_ESS if draws else _DEFAULT_ESS)
+    wanted = max(ess, _DEFAULT_ESS, 50 * chains, (draws or 0) * chains)
+    return Request(ess, draws, count("max_gradients", max_gradients) or _GRADIENTS_PER_DRAW * wanted)
 
 
 def switch(name: str, value: Any, *others: str) -> Any:

@@ -53,7 +53,8 @@ class Result:
         import xarray
 
         def dataset(tensors: dict[str, Tensor]) -> Any:
-            variables, coordinates = {}, {}
+            variables: dict[str, Any] = {}
+            coordinates: dict[str, range] = {}
             for name, values in tensors.items():
                 axes = ["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(values.dim() - 2))]
                 variables[name] = axes, values.numpy(force=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchmc import options
+from torchmc.diagnostics.monitor import ESS_PER_CHAIN
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel
 from torchmc.model.density import Model
@@ -17,23 +18,19 @@ from torchmc.model.layout import Layout, Parameters
 from torchmc.model.starts import disperse, examine
 from torchmc.progress import Progress
 from torchmc.result import ConvergenceWarning, Result
-from torchmc.run import Run
+from torchmc.sampling.conclusion import conclude
+from torchmc.sampling.run import Run
 from torchmc.snapshot import restore_tuned, snapshot_tuned
 from torchmc.storage import stamp, unstamp
 from torchmc.trees import each
 from torchmc.warmup.plan import FlowOption, Tuned, flow_slices, retune, warm_up
 from torchmc.warmup.window import Allowance
 
-DEFAULT_ESS = 1000
 _DEFAULT_CHAINS = 16
-_ESS_FOR_RHAT = 2000  # About what R-hat needs of that many chains, whatever was asked.
-_GRADIENTS_PER_EFFECTIVE_DRAW = 5000
 # With this many chains each is short, so groups share a start and R-hat is the nested one.
 _MANY_CHAINS = 128
 _SUPERCHAINS = 16
 _RETUNINGS = 3
-# With a fixed number of draws, fewer effective ones than this cannot support R-hat.
-_LEAST_ESS = 400
 
 
 class Sampler:
@@ -91,8 +88,9 @@ class Sampler:
         self, *, ess: int | None = None, draws: int | None = None, max_gradients: int | None = None
     ) -> Result:
         """Sample until `ess` effective draws, or for exactly `draws` draws a chain."""
+        request = options.request(ess, draws, max_gradients, self._chains)
         with self._working(()) as progress:
-            return self._run(progress, ess, draws, max_gradients, hold=True)
+            return self._run(progress, request)
 
     def state_dict(self) -> dict[str, Any]:
         """Chains, tuning and random stream, as plain tensors and numbers."""
@@ -131,27 +129,27 @@ class Sampler:
             self._model = model
             yield progress
 
-    def _warm_up(self, progress: Progress, ess: int = DEFAULT_ESS) -> Tuned:
-        engine = self._engine
+    def _warm_up(self, progress: Progress, ess: int = 0) -> Tuned:
+        engine, groups = self._engine, self._superchains or self._chains
         before = engine.evaluations
-        starts, evaluations = disperse(
-            self._model, engine.density, self._superchains or self._chains, engine.generator
-        )
+        starts, evaluations = disperse(self._model, engine.density, groups, engine.generator)
         engine.evaluations += evaluations
-        starts = each(lambda t: t[torch.arange(self._chains, device=t.device) % len(t)], starts)
+        starts = each(lambda t: t[torch.arange(self._chains, device=t.device) % groups], starts)
         allowance = Allowance(progress, math.inf if self._tune is None else self._tune)
-        self._tuned = warm_up(engine, starts, self._kernel, self._flow, allowance, max(ess, _ESS_FOR_RHAT))
+        self._tuned = warm_up(
+            engine, starts, self._kernel, self._flow, allowance, max(ess, ESS_PER_CHAIN * groups)
+        )
         self._warmup_gradients += engine.evaluations - before
         return self._tuned
 
-    def _ready(self, progress: Progress, ess: int = DEFAULT_ESS) -> Tuned:
+    def _ready(self, progress: Progress, ess: int = 0) -> Tuned:
         if self._tuned is None:
             return self._warm_up(progress, ess)
         self._tuned.chains.reevaluate()
         return self._tuned
 
     def _retuned(self, run: Run, progress: Progress) -> Run:
-        """A new run under a flow fitted to what `run` met, whose draws then count as warmup; or else `run`."""
+        """A new run under a flow fitted to what `run` met, which then counts as warmup; or else `run`."""
         before, position = self._engine.evaluations, run.tuned.chains.state.point.position
         hardest = run.collector.hardest(flow_slices(position) * len(position)).view(-1, *position.shape)
         tuned = retune(run.tuned, hardest, Allowance(progress))
@@ -160,30 +158,18 @@ class Sampler:
             return run
         self._tuned = tuned
         self._warmup_gradients += run.gradients
-        return Run(self._layout, tuned, self._superchains, run.monitor.ess, None, run.budget)
+        return Run(self._layout, tuned, run.request, self._superchains)
 
-    def _run(
-        self, progress: Progress, ess: int | None, draws: int | None, max_gradients: int | None, hold: bool
-    ) -> Result:
-        ess, draws = options.count("ess", ess), options.count("draws", draws)
-        ess = ess or (_LEAST_ESS if draws else DEFAULT_ESS)
-        budget = options.count("max_gradients", max_gradients) or (
-            math.inf
-            if draws
-            else _GRADIENTS_PER_EFFECTIVE_DRAW * max(ess, DEFAULT_ESS, 100 * self._chains // 2)
-        )
-        run = Run(self._layout, self._ready(progress, ess), self._superchains, ess, draws, budget)
-        retunings = _RETUNINGS if self._tune is None and not draws and self._flow in (True, "auto") else 0
-        patience = 0
+    def _run(self, progress: Progress, request: options.Request) -> Result:
+        run = Run(self._layout, self._ready(progress, request.ess), request, self._superchains)
+        automatic = self._tune is None and not request.draws and self._flow in (True, "auto")
+        retunings, patience = _RETUNINGS if automatic else 0, 0
         while not run.done:
             run.advance(progress)
             if retunings and run.gradients > patience and run.labouring:
-                retunings -= 1
                 run = self._retuned(run, progress)
-                patience = 4 * run.gradients
-        if hold:
-            run.rest()
-        result = run.result(self._warmup_gradients)
+                retunings, patience = retunings - 1, 4 * run.gradients
+        result = conclude(run, self._warmup_gradients)
         run.show(progress)
         progress.close()
         for sentence in result.warnings:
@@ -219,7 +205,7 @@ def sample(
         batched: Whether `log_prob` takes a leading chain axis itself.
         ess: The effective draws wanted of every coordinate's centre and spread; 1,000 by default.
         draws: Or exactly this many draws a chain.
-        max_gradients: The sampling budget; by default 5,000 for each effective draw asked.
+        max_gradients: The sampling budget; by default 5,000 for each draw asked.
         tune: Warmup ticks, each one gradient a chain; by default warmup ends when it has settled.
         chains: The number of chains; 16 by default.
         kernel: "auto", "ghmc", "walnuts" or a kernel object.
@@ -228,6 +214,7 @@ def sample(
         seed: Seeds a private random stream.
         progress: Whether to show a bar on standard error.
     """
+    request = options.request(ess, draws, max_gradients, options.count("chains", chains) or _DEFAULT_CHAINS)
     sampler = Sampler(
         log_prob,
         init,
@@ -243,4 +230,4 @@ def sample(
         progress=progress,
     )
     with sampler._full_precision(), closing(Progress(progress)) as bar:
-        return sampler._run(bar, ess, draws, max_gradients, hold=False)
+        return sampler._run(bar, request)

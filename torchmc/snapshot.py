@@ -90,6 +90,8 @@ def restore_tuned(
     chains.bind(point)
     blank = kernel.start(point, chains.tuning, Noise(like, like.new_zeros(kernel.uniforms, len(like))))
     chains.state = refill(blank, state)
-    hierarchy = saved["hierarchy"] and _geometry(saved["hierarchy"], torch.zeros((), dtype=torch.float64), flow)
+    hierarchy = saved["hierarchy"] and _geometry(
+        saved["hierarchy"], torch.zeros((), dtype=torch.float64), flow
+    )
     watched = _placed(saved["watched"], like)
     return Tuned(chains, saved["correlation_time"], saved["cost"], watched, hierarchy, dict(saved["choices"]))

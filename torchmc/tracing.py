@@ -123,7 +123,9 @@ class _Recorder(TorchDispatchMode):
             else:
                 yield from index.nonzero().T.contiguous()
 
-    def _fills_mask(self, _: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *rest: Any) -> bool:
+    def _fills_mask(
+        self, _: Tensor, indices: Any, values: Tensor, accumulate: bool = False, *rest: Any
+    ) -> bool:
         """Whether this is `x[mask] = number`, which keeps its shape whatever the mask."""
         return len(indices) == 1 and indices[0].dtype == torch.bool and values.numel() == 1 and not accumulate
 

@@ -1,7 +1,7 @@
 """An inverse autoregressive flow whose order and sparsity follow a model's hierarchy."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,7 +83,7 @@ class Layer(NamedTuple):
         weights[0, [0, 2]] = like.new_tensor([[0.8], [0.2]]).log()
         return cls(like.new_zeros(parents, width, dtype=torch.long), weights)
 
-    def _affine(self, x: Tensor) -> Transform:
+    def _affine(self, x: Tensor) -> Any:
         inputs = x.index_select(-1, self.parents.flatten()).view(-1, *self.parents.shape).movedim(1, 0)
         shift, log_scale = conditional(heads_of(self.weights, inputs))
         return _LeadingAffine(shift.view(*x.shape[:-1], -1), log_scale.view(*x.shape[:-1], -1))
@@ -95,7 +95,7 @@ class Layer(NamedTuple):
         # Parents read the same on both sides, so the usual pass per coordinate is not needed.
         return self._affine(position).inv.call_and_ladj(position)
 
-    def transform(self) -> Transform:
+    def transform(self) -> AutoregressiveTransform:
         return AutoregressiveTransform(self._affine, passes=2)
 
 

@@ -20,6 +20,7 @@ _AMPLE_POINTS = 24
 _LARGEST_GROWTH = 1e3
 _LARGEST_SCALE = 1e12
 _OUTLIER = 5.0
+_FURTHEST_SHIFT = 3.0
 _LEAST_GAIN = 0.01
 _SELF_CENTRING = 0.95
 
@@ -130,7 +131,9 @@ def _diagonal(sample: _Sample, drift: Tensor, previous: Linear) -> Tensor:
     return (previous.scale * torch.where(growth > 0, growth, 1)).clamp_max(_LARGEST_SCALE)
 
 
-def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = False, walled: bool = False) -> Linear:
+def fit_linear(
+    points: Point, discount: Tensor, previous: Linear, apart: bool = False, walled: bool = False
+) -> Linear:
     """Fit points `[time, chain, d]` with weights `[time]`; on failure keep the `previous` map.
 
     Chains that may still be far `apart` are mostly centred on themselves, since the distances between
@@ -169,6 +172,6 @@ def fit_linear(points: Point, discount: Tensor, previous: Linear, apart: bool = 
     drift = drift * scale
     newton = drift + basis @ ((stretch.square() - 1) * (drift @ basis))
     # Far from the posterior the Newton step is a wild guess, and the chains must stay near the origin.
-    shift = centre + scale * newton / (drift @ newton / len(scale)).sqrt().clamp_min(1)
+    shift = centre + scale * newton / (drift @ newton / len(scale)).sqrt().div(_FURTHEST_SHIFT).clamp_min(1)
     fitted = each(lambda t: t.to(like.device, like.dtype), Linear.of(shift, scale, basis, stretch))
     return fitted if fitted.log_det.isfinite() and fitted.shift.isfinite().all() else previous

@@ -2,13 +2,20 @@
 
 import copy
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchmc.adaptation.fisher import columns_for, fit_linear
-from torchmc.adaptation.hierarchy import Hierarchy, build_flow, busiest_parents, learn_hierarchy, padded, refit_hierarchy
+from torchmc.adaptation.hierarchy import (
+    Hierarchy,
+    build_flow,
+    busiest_parents,
+    learn_hierarchy,
+    padded,
+    refit_hierarchy,
+)
 from torchmc.adaptation.least_squares import robust_loss
 from torchmc.execution.engine import Engine
 from torchmc.trees import each
@@ -17,11 +24,11 @@ from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_lat
 _ROUNDS = 3
 _DRAWS = 256
 # Draws are wider than the flow, so that it is fitted in tails that the chains have yet to visit.
-_OVERDISPERSION = 1.8
-_WIDENED = 20
+_OVERDISPERSION = 2.5
+_WIDENED = 2
 _HUBS = 8
-_FURTHEST = 5.0
-_IMPLAUSIBLE = 12.0
+_FURTHEST = 6.0
+_IMPLAUSIBLE = 20.0
 # Fisher divergences of the worst coordinate.
 _EXACT = 1e-8
 _GOOD = 0.05
@@ -34,28 +41,37 @@ _ELBO_RATE = 0.01
 
 
 class FittedFlow(NamedTuple):
-    geometry: Composed
+    """`flow` over `linear`. A flow of our own is a warp and an IAF, built from `hierarchy`."""
+
+    linear: Linear
+    flow: Any
     hierarchy: Hierarchy | None = None
 
+    @property
+    def geometry(self) -> Bijection:
+        return Composed(self.linear, self.flow)
 
-def whiten(flow: Bijection, points: Point) -> Composed:
+
+def whiten(flow: Bijection, points: Point, hierarchy: Hierarchy | None = None) -> FittedFlow:
     """`flow` over the linear map fitted to what it leaves of `points` `[time, chain, d]`."""
     latent = to_latent(flow, points)
     origin = torch.zeros_like(latent.position[0, 0])
     identity = Linear.diagonal(origin, origin + 1, columns_for(len(origin)))
-    return Composed(fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64), identity), flow)
+    linear = fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64), identity)
+    return FittedFlow(linear, flow, hierarchy)
 
 
 def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
     """The flow's own draws with their scores, less those where the posterior has next to no mass."""
-    size = like.shape[-1]
+    size, iaf, hierarchy = like.shape[-1], fit.flow.outer, fit.hierarchy
+    assert hierarchy is not None
     noise = engine.normal(_DRAWS, size, like=like)
-    # Each draw is widened in a few coordinates only, or in many dimensions none would be typical.
-    widened = engine.normal(_DRAWS, size, like=like).abs() < _WIDENED / size
-    if size > _WIDENED:
-        # The hubs' tails are where the necks are.
-        hubs = fit.geometry.outer.outer.places[busiest_parents(fit.hierarchy, _HUBS).to(like.device)]
-        widened[:, hubs] = noise[:, hubs].roll(1, 0) > 0
+    # Each draw is widened in a few coordinates only, or in many dimensions none would be typical. The
+    # hubs are widened half of the time, since their tails are where the necks are.
+    dice = engine.normal(_DRAWS, size, like=like)
+    widened = dice.abs() < _WIDENED / size
+    hubs = iaf.places[busiest_parents(hierarchy, _HUBS).to(like.device)]
+    widened[:, hubs] = dice[:, hubs] > 0
     latent = torch.where(widened, _OVERDISPERSION * noise, noise).clamp(-_FURTHEST, _FURTHEST)
     position, log_det = fit.geometry.forward(latent)
     point = each(lambda *parts: torch.cat(parts), *map(engine.evaluate, position.split(64)))
@@ -84,9 +100,11 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         hierarchies = ([refit_hierarchy(old, data)] if old else []) + (
             [learn_hierarchy(data)] if relearn else []
         )
-        fits = [FittedFlow(whiten(build_flow(h, data, like), points), h) for h in hierarchies]
+        fits = [whiten(build_flow(h, data, like), points, h) for h in hierarchies]
         return (
-            fits[0] if len(fits) == 1 else min(fits, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
+            fits[0]
+            if len(fits) == 1
+            else min(fits, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
         )
 
     fit = best_fit(previous, relearn=True)
@@ -96,12 +114,11 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         worst = float(divergence(fit.geometry, drawn).max())
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
-        pool = each(lambda old, new: torch.cat([old[number % 2 :: 2], new]), pool, drawn)
+        pool = each(lambda old, new: torch.cat([old[::2], new]), pool, drawn)
         fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED)
         before = worst
     if engine.compile is True:
-        linear, (warp, iaf) = fit.geometry
-        return fit._replace(geometry=Composed(linear, Composed(warp, padded(iaf))))
+        return fit._replace(flow=fit.flow._replace(outer=padded(fit.flow.outer)))
     return fit
 
 

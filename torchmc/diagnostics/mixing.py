@@ -122,8 +122,5 @@ def mixing(series: Tensor, superchains: int = 0) -> Mixing:
     spread = normal_scores((halves - series.mean((1, 2), keepdim=True)).abs())
     sizes = ess(torch.cat([scores, spread, (halves <= low).double(), (halves <= high).double()])).view(4, -1)
     both = torch.cat([scores, folded])
-    if superchains:
-        ratios = nested_rhat(torch.cat(both.chunk(2, 1), -1), superchains)
-    else:
-        ratios = rhat(both)
+    ratios = nested_rhat(torch.cat(both.chunk(2, 1), -1), superchains) if superchains else rhat(both)
     return Mixing(sizes[0], sizes[1], sizes[2:].amin(0), torch.fmax(*ratios.chunk(2)))

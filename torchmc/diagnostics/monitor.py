@@ -18,6 +18,7 @@ from torchmc.trees import each
 RHAT_LIMIT = 1.01
 TAIL_SHARE = 0.5  # Of the ESS asked, for the 5% and 95% points.
 FEWEST_DRAWS = 32
+ESS_PER_CHAIN = 100  # About what R-hat needs, whatever ESS was asked.
 _GLANCED = 12
 _MOST_GROWTH = 3.0
 
@@ -25,8 +26,8 @@ _MOST_GROWTH = 3.0
 class Monitor:
     """`columns(positions)` appends to unconstrained draws the constrained values that differ from them."""
 
-    def __init__(self, ess: float, free: int, columns: Callable[[Tensor], Tensor], superchains: int) -> None:
-        self.ess, self.free, self.columns = ess, free, columns
+    def __init__(self, ess: float, columns: Callable[[Tensor], Tensor], superchains: int) -> None:
+        self.ess, self.columns = ess, columns
         self._measure = functools.partial(mixing, superchains=superchains)
         self.latest: Mixing | None = None
         self._whole_at = 0
@@ -48,6 +49,10 @@ class Monitor:
             )
             self._report(self.latest)
         return self.latest
+
+    def forget(self) -> None:
+        """The draws have been thinned, so the same count no longer means the same draws."""
+        self.latest = None
 
     def growth(self, positions: Tensor) -> float:
         """The factor by which to lengthen the run; at most one when it may stop."""

@@ -22,13 +22,13 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
     effective = float(min(measured.bulk, measured.spread, measured.tail))
     figures = f"R-hat {measured.rhat:.3f}, {effective:.0f} effective draws"
     alone = ess(split(series[:, None]))
-    if measured.rhat > _SEPARATED_RHAT and alone.median() > 20:
+    if measured.rhat > _SEPARATED_RHAT and alone.median() > min(20, series.shape[1] / 3):
         means = series.mean(1)
         return (
-            f"The chains disagree about {name} ({figures}) though each mixes well alone: they sit in different "
-            f"modes, with means from {means.min():.3g} to {means.max():.3g}, and the draws do not weigh those "
-            "modes. Remove the symmetry with a constraint such as torchmc.ordered, or sample each mode from "
-            "its own init."
+            f"The chains disagree about {name} ({figures}) though each mixes well alone. They sit in "
+            f"different modes, with means from {means.min():.3g} to {means.max():.3g}, and the draws do not "
+            "weigh those modes. Remove the symmetry with a constraint such as torchmc.ordered, or sample "
+            "each mode from its own init."
         )
     early = series[:, : max(2, series.shape[1] // 8)]
     widening = (series.amax(1) - series.amin(1)).median() > 2.2 * (early.amax(1) - early.amin(1)).median()
@@ -38,7 +38,7 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
             "give it a proper prior. If it has one, reparameterise or raise max_gradients."
         )
     return (
-        f"{name} has not mixed enough ({figures}; the aim is at most {RHAT_LIMIT} and at least {asked:.0f}). "
+        f"{name} has not mixed enough ({figures}; wanted: R-hat up to {RHAT_LIMIT}, {asked:.0f} draws). "
         f"{stop}"
     )
 
@@ -47,6 +47,18 @@ def overflow(name: str) -> str:
     return (
         f"{name} ran to the limits of floating point, so the posterior is probably improper there. "
         "Give it a proper prior."
+    )
+
+
+def stuck(chain: int, latest: Tensor, names: list[str]) -> str:
+    """For a chain that has hardly finished a transition, given all chains' `latest` positions."""
+    distance = (latest - latest.median(0).values)[:, : len(names)]
+    offset = (distance[chain] / distance.abs().median(0).values).nan_to_num(0)
+    index = int(offset.abs().argmax())
+    return (
+        f"Chain {chain} is stuck where {names[index]} is {'high' if offset[index] > 0 else 'low'}, in a much "
+        "narrower region or mode than the others, or because the posterior is improper. Reparameterise that "
+        "variable, or tighten its prior."
     )
 
 

@@ -45,20 +45,17 @@ class Chains:
         )
         return block
 
-    def complete_transition(self) -> int:
-        """Run until each chain has finished a transition, and hold it there. Returns the ticks run."""
-        ticks = 0
+    def complete_transition(self) -> None:
+        """Run until each chain has finished a transition, and hold it there."""
         waiting = torch.ones_like(self.state.point.log_density, dtype=torch.bool)
         while waiting.any():
             held = self.state
             finished = self.advance(1).report.finished[0]
             self.state = select(waiting, self.state, held)
             waiting &= finished == 0
-            ticks += 1
-        return ticks
 
     def reevaluate(self) -> None:
-        """Between transitions, drop the cached density and gradient for the engine's current ones."""
+        """Begin new transitions from the latest draws, under the engine's current density."""
         self.bind(self.state.point)
         point = self.latent.density(self.state.point.position.clone())
         self.engine.evaluations += len(point.position)

@@ -50,11 +50,16 @@ class Collector:
         return each(lambda t: t[self.skip : self.skip + draws], self.stored)
 
     def hardest(self, count: int) -> Tensor:
-        """`count` stored positions, favouring those that took long to reach or that the geometry fits badly."""
+        """`count` stored positions, favouring those that were slow to reach or are badly fitted."""
         stored = self.stored
-        filled = torch.arange(len(stored.ticks), device=stored.ticks.device)[:, None] < self.transitions // self.thin
+        filled = (
+            torch.arange(len(stored.ticks), device=stored.ticks.device)[:, None]
+            < self.transitions // self.thin
+        )
         misfit = (stored.latent + stored.score).square().sum(-1)[filled]
-        cumulative = (stored.ticks[filled] * (1 + misfit / misfit.median()).nan_to_num(1).clamp_max(30)).cumsum(0)
+        cumulative = (
+            stored.ticks[filled] * (1 + misfit / misfit.median()).nan_to_num(1).clamp_max(30)
+        ).cumsum(0)
         marks = (torch.arange(count, device=filled.device) + 0.5) / count * cumulative[-1]
         return stored.position[filled][torch.searchsorted(cumulative, marks)]
 
@@ -82,14 +87,13 @@ class Collector:
             latent, log_density, score = (torch.cat(t)[kept] for t in zip(*block.points, strict=True))
             position, log_det = self.geometry.forward(latent)
             fields = position, log_density - log_det, latent[:, self.watched], score[:, self.watched]
-            for store, values in zip(self.stored, fields, strict=False):
+            for store, values in zip(self.stored[:4], fields, strict=True):
                 store.flatten(0, 1)[cell[kept]] = values
 
     def halve(self) -> None:
         """Keep every other draw, from here on and among those stored."""
         self.reserve(len(self.stored.position) + 1)
         even = len(self.stored.position) // 2 * 2
-        *points, ticks, totals = self.stored
-        sums = each(lambda t: t[0:even:2] + t[1:even:2], (ticks, totals))
-        self.stored = Draws(*(t[1:even:2].clone() for t in points), *sums)  # type: ignore[call-arg]
+        points = each(lambda t: t[1:even:2].clone(), self.stored[:4])
+        self.stored = Draws(*points, *each(lambda t: t[0:even:2] + t[1:even:2], self.stored[4:]))
         self.thin, self.skip = 2 * self.thin, (self.skip + 1) // 2

@@ -1,6 +1,7 @@
 """The graphs that ticks run on: the density seen through a bijection, and whole compiled ticks."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torchmc.kernels import Kernel, Noise, Tuning
 from torchmc.model.density import Density, agree
 from torchmc.tracing import record, signature
 from torchmc.trees import leaves, refill, structure
-from torchmc_flows import Bijection, Point, pull_back
+from torchmc_flows import Bijection, pull_back
 
 _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # The cache key fixes every shape and stride.
@@ -40,7 +41,7 @@ def latent_density(density: Density, geometry: Bijection, position: Tensor) -> L
         )
 
     def evaluate(latent: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-        model = density._replace(constants=tensors[: len(density.constants)])
+        model = replace(density, constants=tensors[: len(density.constants)])
         bijection = refill(geometry, tensors[len(density.constants) :])
         return pull_back(bijection.forward, model, latent)[1:]
 
@@ -53,7 +54,7 @@ def latent_density(density: Density, geometry: Bijection, position: Tensor) -> L
     key = density.key, structure(geometry), signature([position.contiguous(), *inputs])
     cached = _LATENT.get(key, build)
     constants = (*inputs, *cached.density.constants)
-    return cached._replace(density=cached.density._replace(constants=constants))
+    return cached._replace(density=replace(cached.density, constants=constants))
 
 
 def compiled_tick(
@@ -68,7 +69,7 @@ def compiled_tick(
 
     def tick(*tensors: Tensor) -> list[Tensor]:
         noise, state, tuning, constants = refill(example, tensors)
-        state, report = kernel.tick(state, density._replace(constants=constants), tuning, noise)
+        state, report = kernel.tick(state, replace(density, constants=constants), tuning, noise)
         return [torch.stack(report, -1), *(t.contiguous() for t in leaves(state))]
 
     def build() -> Callable[..., Sequence[Tensor]]:
@@ -76,7 +77,7 @@ def compiled_tick(
         from torch.fx.experimental.proxy_tensor import make_fx
 
         with torch.inference_mode(False), torch.no_grad():
-            inputs = [t.clone(memory_format=torch.contiguous_format) for t in leaves(example)]
+            inputs: list[Any] = [t.clone(memory_format=torch.contiguous_format) for t in leaves(example)]
             compiled = _inductor.compile(make_fx(tick)(*inputs), inputs, _INDUCTOR_OPTIONS)
             if not agree(compiled(*inputs), tick(*inputs)):
                 raise RuntimeError("the compiled tick gives other values than the eager one")

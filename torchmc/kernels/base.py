@@ -67,7 +67,7 @@ class Kernel(ABC):
         """Advance every chain by one evaluation of `target`."""
 
     def resume(self, state: Any, point: Point, tuning: Tuning, noise: Noise) -> Any:
-        """As `start`, keeping whatever carries over from `state`, which is between transitions."""
+        """As `start`, keeping whatever `state` carries from one transition to the next."""
         return self.start(point, tuning, noise)
 
 

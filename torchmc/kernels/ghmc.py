@@ -52,7 +52,7 @@ class GHMC(RefiningKernel):
         )
 
     def resume(self, state: GHMCState, point: Point, tuning: Tuning, noise: Noise) -> GHMCState:
-        return state._replace(point=point)
+        return self.start(point, tuning, noise)._replace(momentum=state.momentum, slice=state.slice)
 
     def rescaled(self, slice: Tensor, error: Tensor) -> Tensor:
         """The slice variable at a point `error` higher in energy, for the same height."""

@@ -24,14 +24,14 @@ _JITTER = 0.2
 
 
 class Refinement(NamedTuple):
-    """Progress through one step. With `index` and `level` at zero and not `checking`, it has not begun."""
+    """Progress through one step. With `stage` and `level` at zero and not `checking`, it has not begun."""
 
     probe: Phase
     candidate: Phase  # With its momentum reversed.
     candidate_error: Tensor
     checking: Tensor
     level: Tensor
-    index: Tensor
+    stage: Tensor
     error: Tensor
     highest: Tensor
     lowest: Tensor
@@ -94,14 +94,14 @@ class RefiningKernel(Kernel):
         integrator = INTEGRATORS[self.integrator]
         checking, level = state.checking, state.level
         parts = torch.exp2(level).round()
-        probe = select(state.index == 0, select(checking, state.candidate, origin), state.probe)
-        probe, error = integrator.advance(self.motion, probe, target, step / parts, state.index)
+        probe = select(state.stage == 0, select(checking, state.candidate, origin), state.probe)
+        probe, error = integrator.advance(self.motion, probe, target, step / parts, state.stage)
         error = state.error + error
         highest, lowest = torch.maximum(state.highest, error), torch.minimum(state.lowest, error)
-        index = state.index + 1
+        stage = state.stage + 1
 
         intact = highest - lowest < _LOST_ENERGY_RANGE
-        running = intact & (index < parts * len(integrator.stages))
+        running = intact & (stage < parts * len(integrator.stages))
         complete = intact & ~running
         finest = level == self.levels - 1
         outside = ~(error.abs() < torch.inf) & (level >= min(_BOUNDARY_LEVEL, self.levels - 1))
@@ -131,7 +131,7 @@ class RefiningKernel(Kernel):
             candidate_error=torch.where(found, error, state.candidate_error),
             checking=descend | (checking & running),
             level=torch.where(finished, 0, torch.where(descend, level - 1, level + ascend)),
-            index=torch.where(running, index, 0),
+            stage=torch.where(running, stage, 0),
             error=torch.where(running, error, 0),
             highest=torch.where(running, highest, 0),
             lowest=torch.where(running, lowest, 0),

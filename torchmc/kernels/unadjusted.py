@@ -47,5 +47,7 @@ class Unadjusted(Kernel):
         # The error grows as the cube of the step. Half that power keeps one noisy error from ruling.
         step = state.step * ((2 * ratio) ** (-1 / 6)).clamp(0.25, 2.0)
         never = torch.zeros_like(kept)
-        report = Report(kept, ~never, (-error.abs()).exp().nan_to_num(0), never, never, ~error.isfinite(), never)
+        report = Report(
+            kept, ~never, (-error.abs()).exp().nan_to_num(0), never, never, ~error.isfinite(), never
+        )
         return UnadjustedState(point, momentum, step), report

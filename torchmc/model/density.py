@@ -5,6 +5,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,8 @@ class PerformanceWarning(UserWarning):
     """Sampling is right but takes a slower route."""
 
 
-class Density(NamedTuple):
+@dataclass(frozen=True)
+class Density:
     """`function(positions [n, d], *constants)` gives log densities and gradients.
 
     `key` names the function's graph, and is None when it has none.

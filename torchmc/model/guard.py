@@ -19,7 +19,10 @@ _REPORTING_VERSIONS = {
     Tensor.inverse: torch.linalg.inv_ex,
 }
 # These branch on whether a matrix is symmetric, which is one more check that must hold.
-_MATRIX_CHECKS = {constraints.positive_definite.check.__code__, constraints.positive_semidefinite.check.__code__}
+_MATRIX_CHECKS = {
+    constraints.positive_definite.check.__code__,
+    constraints.positive_semidefinite.check.__code__,
+}
 _VALIDATION_LOCK = threading.RLock()
 
 
@@ -31,7 +34,9 @@ class Guard(TorchFunctionMode):
         self.checks: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._is_all_true or (func is Tensor.__bool__ and sys._getframe(1).f_code in _MATRIX_CHECKS):
+        if func is torch._is_all_true or (
+            func is Tensor.__bool__ and sys._getframe(1).f_code in _MATRIX_CHECKS
+        ):
             self.checks.append(args[0].all())
             return True
         if func in _REPORTING_VERSIONS:

@@ -80,6 +80,7 @@ class Layout:
                 raise ValueError(f"init for {name!r} must be finite and strictly inside any constraint.")
             self.variables.append(Variable(name, value.shape, free.shape, transform))
             pieces.append(free.flatten())
+        self._constrained = [variable for variable in self.variables if variable.transform is not None]
         self.size = sum(map(len, pieces))
         if not self.size:
             raise ValueError("init holds no values to sample.")
@@ -107,6 +108,19 @@ class Layout:
         for name, shape, free_shape, _ in self.variables:
             names += element_names(name, shape) if shape == free_shape else [name] * free_shape.numel()
         return names
+
+    def columns(self, flat: Tensor) -> Tensor:
+        """For draws `[draw, chain, d]`: the unconstrained coordinates, then every constrained value."""
+        free = flat[..., : self.size]
+        if not self._constrained:
+            return free
+        values = as_dict(self.constrain(flat)[0])
+        return torch.cat([free, *(values[v.name].unsqueeze(-1).flatten(2) for v in self._constrained)], -1)
+
+    def column_names(self) -> list[str]:
+        return self.free_names() + [
+            name for v in self._constrained for name in element_names(v.name, v.shape)
+        ]
 
     def variables_at(self, coordinates: Tensor) -> list[str]:
         """The variables that own a coordinate marked in the boolean `coordinates` `[d]`."""

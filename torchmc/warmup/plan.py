@@ -37,7 +37,7 @@ _WATCHED = 256
 class Tuned(NamedTuple):
     """Frozen chains, with the transitions and the gradients that an effective draw should take.
 
-    `watched` are the latent coordinates furthest from normal, and `hierarchy` is what the flow was built from.
+    `watched` are the latent coordinates furthest from normal; `hierarchy` is what the flow was built from.
     """
 
     chains: Chains
@@ -64,16 +64,14 @@ def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
     allowance.progress.warmup("fitting a flow", engine.evaluations)
     seen = best.seen(flow_slices(position))
     if isinstance(flow, nn.Module):
-        fitted = FittedFlow(whiten(fit_module(engine, flow, best.linear), seen))
+        fitted = whiten(fit_module(engine, flow, best.linear), seen)
     else:
         fitted = fit_flow(engine, seen, best.hierarchy)
     return _lengthen(_trial_of(fitted, best.chains, seen), allowance, max(best.window, _FLOW_WINDOW))
 
 
 def _trial_of(fitted: FittedFlow, chains: Chains, seen: Point) -> Trial:
-    linear, flow = fitted.geometry
-    assert isinstance(linear, Linear)
-    trial = Trial(chains.engine, chains.kernel, linear, flow, seen)
+    trial = Trial(chains.engine, chains.kernel, fitted.linear, fitted.flow, seen)
     trial.hierarchy = fitted.hierarchy
     return trial
 
@@ -172,8 +170,10 @@ def warm_up(
 
 def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
     watched = trial.misfit.topk(min(_WATCHED, len(trial.misfit))).indices.sort().values
-    cost = min(trial.cost, trial.window)
-    choices = {"linear map": _describe(trial.linear)} | {k: v for k, v in choices.items() if k != "linear map"}
+    cost = min(trial.cost, max(1, trial.window))
+    choices = {"linear map": _describe(trial.linear)} | {
+        k: v for k, v in choices.items() if k != "linear map"
+    }
     return Tuned(trial.chains, cost / trial.ticks_per_transition, cost, watched, trial.hierarchy, choices)
 
 

@@ -84,7 +84,7 @@ class Trial:
         return self.linear if self.flow is None else Composed(self.linear, self.flow)
 
     def seen(self, slices: int) -> Point:
-        """At most `slices` evenly spaced snapshots of the last window, in model space, ending with its last."""
+        """At most `slices` snapshots of the last window, in model space, ending with its last."""
         stride = math.ceil(len(self._inner.position) / slices)
         inner = each(lambda t: t[(len(t) - 1) % stride :: stride], self._inner)
         return inner if self.flow is None else to_model(self.flow, inner)
@@ -106,7 +106,9 @@ class Trial:
             transitions.append(finished)
 
         phase = "tuning" if self.flow is None else "tuning with a flow"
-        latent, every, walled = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe)
+        latent, every, walled = allowance.run(
+            chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe
+        )
         self.ticks_per_transition = ticks / max(1, sum(transitions))
         if len(latent.position) >= 2 * FEWEST_DRAWS:
             effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())

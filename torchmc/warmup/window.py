@@ -39,7 +39,12 @@ class Allowance:
     left: float = math.inf
 
     def run(
-        self, chains: Chains, phase: str, ticks: int, block: int, observe: Callable[[Report], None] = lambda _: None
+        self,
+        chains: Chains,
+        phase: str,
+        ticks: int,
+        block: int,
+        observe: Callable[[Report], None] = lambda _: None,
     ) -> Window:
         """Run `ticks` ticks and `observe` each block."""
         position = chains.state.point.position
