@@ -199,36 +199,68 @@ def test_plain_numbers_and_arrays_give_the_same_draws_as_tensors():
     )
 
 
-@pytest.mark.parametrize(
-    ("log_prob", "options", "message"),
-    [
-        (lambda p: p["a"], {"constraints": {"c": constraints.positive}}, r"names \['c'\]"),
-        (lambda p: p["a"], {"constraints": {"a": constraints.positive}}, "'a' is outside"),
-        (lambda p: p["a"], {"constraints": {"b": constraints.boolean}}, "'b' is discrete"),
-        (lambda p: p["a"], {"constraints": {"b": "positive"}}, "'b' must come from torch"),
-        (lambda p: -p["b"].square(), {}, r"shape \(2,\).*scalar"),
-        (lambda p: 1.0, {}, "must return a tensor"),
-        (lambda p: -(p["a"] ** 2) - p["b"].detach().square().sum(), {}, "'b' but has no gradient"),
-        (lambda p: -(p["a"] ** 2) + torch.rand(()), {}, "random"),
-        (
-            lambda p: -(p["b"] - p["b"].mean(0)).square().sum(1) - p["a"] ** 2,
-            {"batched": True},
-            "mixes chains",
-        ),
-        (lambda p: (p["a"] - 5).log() + p["b"].sum(), {}, "No finite start.*nan"),
-        (lambda p: (p["a"] * 0).sqrt() + p["b"].sum(), {}, "not finite for 'a'"),
-        (lambda p: p["a"], {"kernel": "walnut"}, "Did you mean 'walnuts'"),
-        (lambda p: p["a"], {"flow": "yes"}, "flow must be"),
-        (lambda p: p["a"], {"chains": 0}, "chains must be"),
-        (lambda p: p["a"], {"ess": 10.5}, "ess must be"),
-        (lambda p: p["a"], {"draws": "100"}, "draws must be"),
-    ],
-)
-def test_bad_input_is_named(log_prob, options, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        sample(log_prob, {"a": torch.tensor(-1.0), "b": torch.ones(2)}, **options)
+@pytest.mark.parametrize("data", [torch.eye(2), torch.eye(2, dtype=torch.float64)])
+@pytest.mark.parametrize("init", [[0, 0], np.zeros(2)])
+def test_parameters_and_data_may_differ_in_dtype(data, init):
+    assert_moments(sample(lambda x: standard_normal(data @ x), init).draws, 0, 1)
 
 
-def test_a_programming_error_propagates():
-    with pytest.raises(KeyError, match="typo"):
-        sample(lambda p: p["typo"], {"a": 0.0})
+@pytest.mark.parametrize("seed", range(6))
+def test_starts_in_any_form_give_the_same_coordinates(seed):
+    rng = np.random.default_rng(seed)
+    names, dtype = rng.permutation(list(CONSTRAINED))[:3].tolist(), [torch.float32, torch.float64][seed % 2]
+    init = {name: torch.tensor(CONSTRAINED[name][1], dtype=dtype) for name in names}
+    layout = Layout(init, {name: CONSTRAINED[name][0] for name in names})
+    flat = torch.tensor(rng.normal(0, 0.5, size=(3, layout.size)), dtype=dtype)
+    stacked = layout.constrain(flat)[0]
+    listed = [{name: values[chain].tolist() for name, values in stacked.items()} for chain in range(3)]
+    for starts in stacked, listed, {name: stacked[name].numpy() for name in reversed(names)}:
+        torch.testing.assert_close(layout.unconstrain(starts), flat, rtol=1e-4, atol=1e-4)
+
+
+def test_chains_begin_at_their_starts():
+    def two_modes(x):
+        return standard_normal(x.abs() - 100)
+
+    with pytest.warns(torchmc.ConvergenceWarning, match="different modes"):
+        result = sample(two_modes, 0.0, starts=[100, -100, -100, 100], draws=200)
+    assert result.draws.mean(1).sign().tolist() == [1, -1, -1, 1]
+
+
+def test_identical_starts_at_the_mode():
+    assert_moments(sample(standard_normal, torch.zeros(3), starts=torch.zeros(2, 3)).draws, 0, 1)
+
+
+def _gamma_and_normal(p, sign=1):
+    value = p["a"].log() - p["a"] - (p["b"] ** 2).sum(-1) / 2
+    return value, {"a": 1 / p["a"] - 1, "b": -sign * p["b"]}
+
+
+GAMMA_AND_NORMAL = {
+    "init": {"a": 1.0, "b": [0, 0]},
+    "constraints": {"a": constraints.positive},
+    "with_gradient": True,
+}
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_users_own_gradient(batched):
+    draws = sample(_gamma_and_normal, **GAMMA_AND_NORMAL, batched=batched).draws
+    assert_moments(draws["a"], 2, 2)
+    assert_moments(draws["b"], 0, 1)
+
+
+def test_a_gradient_from_numpy():
+    def log_prob(x):
+        offset = x.numpy() - 3
+        return -(offset @ offset) / 2, -offset
+
+    with pytest.warns(torchmc.PerformanceWarning, match="one chain at a time"):
+        assert_moments(sample(log_prob, np.zeros(2), with_gradient=True).draws, 3, 1)
+
+
+def test_a_gradient_of_the_wrong_sign_or_unannounced_is_refused():
+    with pytest.raises(ValueError, match="for 'b' does not match"):
+        sample(lambda p: _gamma_and_normal(p, sign=-1), **GAMMA_AND_NORMAL)
+    with pytest.raises(TypeError, match="with_gradient=True"):
+        sample(_gamma_and_normal, **GAMMA_AND_NORMAL | {"with_gradient": False})

@@ -3,8 +3,13 @@
 import difflib
 import math
 import numbers
+import os
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import nn
 
 from torchmc.kernels import GHMC, WALNUTS, Kernel
@@ -19,6 +24,8 @@ def count(name: str, value: Any, least: int = 1) -> int | None:
     """A whole number of at least `least`, however it was written (4000, 4e3, a NumPy integer), or None."""
     if value is None:
         return None
+    if isinstance(value, torch.Tensor | np.ndarray) and not value.shape:
+        value = value.item()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a whole number; got {value!r}.")
     if not math.isfinite(value) or value != math.floor(value) or value < least:
@@ -26,23 +33,66 @@ def count(name: str, value: Any, least: int = 1) -> int | None:
     return int(math.floor(value))  # noqa: RUF046
 
 
+def seed(value: Any) -> int | None:
+    number = count("seed", value, least=-(2**63))
+    return number and number % 2**64
+
+
 class Request(NamedTuple):
-    """Exactly `draws` draws a chain, or else until `ess`; either way within `budget` gradients."""
+    """Exactly `draws` draws a chain, or else until `ess`; either way within `budget` gradients.
+
+    The variables in `keep` are stored on `device`, one transition in `thin`. None leaves each to us.
+    """
 
     ess: int
     draws: int | None
     budget: float
+    thin: int | None
+    keep: list[str] | None
+    device: torch.device | None
 
 
-def request(ess: Any = None, draws: Any = None, max_gradients: Any = None, chains: int = 1) -> Request:
-    draws = count("draws", draws)
+def request(
+    chains: int, ess: Any, draws: Any, max_gradients: Any, thin: Any, keep: Any, store_on: Any
+) -> Request:
+    draws, thin = count("draws", draws), count("thin", thin)
     ess = count("ess", ess) or (_LEAST_ESS if draws else _DEFAULT_ESS)
     wanted = max(ess, _DEFAULT_ESS, 50 * chains, (draws or 0) * chains)
-    return Request(ess, draws, count("max_gradients", max_gradients) or _GRADIENTS_PER_DRAW * wanted)
+    budget = count("max_gradients", max_gradients) or (_GRADIENTS_PER_DRAW + 10 * (thin or 0)) * wanted
+    return Request(ess, draws, budget, thin, _names("keep", keep), _device("store_on", store_on))
+
+
+def _names(name: str, value: Any) -> list[str] | None:
+    if value is None:
+        return None
+    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not names or not all(isinstance(entry, str) for entry in names):
+        raise TypeError(f"{name} must be a variable's name or a list of names; got {value!r}.")
+    return sorted(set(names))
+
+
+def _device(name: str, value: Any) -> torch.device | None:
+    try:
+        return None if value is None else torch.empty(0, device=value).device
+    except (RuntimeError, TypeError, AssertionError, ImportError):
+        raise ValueError(f"{name} must be a device of this machine, such as 'cpu'; got {value!r}.") from None
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or (file := Path(value).expanduser()).is_dir():
+        raise ValueError(f"{name} must be the path of a file; got {value!r}.")
+    return file
+
+
+def seconds(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ValueError(f"{name} must be a number of seconds; got {value!r}.")
+    return float(value)
 
 
 def switch(name: str, value: Any, *others: str) -> Any:
     """True, False or one of `others`."""
+    value = bool(value) if isinstance(value, np.bool_) else value
     if not isinstance(value, bool) and not (isinstance(value, str) and value in others):
         raise ValueError(f"{name} must be one of {[True, False, *others]}; got {value!r}.")
     return value

@@ -25,6 +25,7 @@ class Result:
         warnings: Why `converged` is false, a sentence for each cause.
         gradient_evaluations: One per chain per evaluation, for "warmup" and "sampling".
         choices: What warmup chose for the linear map, flow and kernel, and why.
+        interrupted: Whether Ctrl-C or an exception ended the run early.
     """
 
     draws: Parameters
@@ -33,6 +34,7 @@ class Result:
     warnings: list[str]
     gradient_evaluations: dict[str, int]
     choices: dict[str, str] = field(default_factory=dict)
+    interrupted: bool = False
 
     def __repr__(self) -> str:
         chains, draws = self.stats["lp"].shape
@@ -72,4 +74,5 @@ class Result:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Result":
+        """Read what `save` wrote, onto `device`."""
         return cls(**read(path, "result", device))

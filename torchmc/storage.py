@@ -1,5 +1,6 @@
 """Versioned files of plain tensors."""
 
+import glob
 import os
 import uuid
 from pathlib import Path
@@ -25,6 +26,7 @@ def unstamp(kind: str, stamped: Any, source: str) -> dict[str, Any]:
 def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> None:
     """A crash leaves either the old file or the new one."""
     target = Path(path).expanduser()
+    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         with partial.open("wb") as file:
@@ -33,6 +35,12 @@ def write(path: str | os.PathLike[str], kind: str, content: dict[str, Any]) -> N
             os.fsync(file.fileno())
         partial.replace(target)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def discard_partial(target: Path) -> None:
+    """Remove what a process left behind if it was killed while writing `target`."""
+    for partial in target.parent.glob(f"{glob.escape(target.name)}.{'?' * 8}.partial"):
         partial.unlink(missing_ok=True)
 
 

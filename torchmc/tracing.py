@@ -5,6 +5,8 @@ does not depend on the inputs (data, weights, closures) comes out as `constants`
 number and branch taken shows in `key`. Equal keys therefore mean equal graphs, never a stale one.
 """
 
+import functools
+import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,7 +66,7 @@ class Recording(NamedTuple):
     inputs: int
     constants: tuple[Tensor, ...]
     elements: int
-    key: Hashable
+    key: str
 
     def graph(self) -> Callable[..., tuple[Tensor, ...]]:
         graph = fx.Graph()
@@ -83,7 +85,10 @@ class Recording(NamedTuple):
         graph.output(tuple(fill(self.results)))
         if not any(operator._schema.is_mutable for operator, *_ in self.steps):
             graph.eliminate_dead_code()
-        return fx.GraphModule(torch.nn.Module(), graph).forward
+        # A GraphModule would keep every graph's source for the life of the process.
+        code = graph.python_code("self")
+        exec(code.src, code.globals)
+        return functools.partial(code.globals["forward"], None)
 
 
 class _Recorder(TorchDispatchMode):
@@ -221,7 +226,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             adopted.update(view.storage for view in call.outputs if view)
     outputs = tuple(slot(_View.of(t)) for t in results)
     # The text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
-    key = repr(steps), outputs, signature([*inputs, *constants])
+    key = hashlib.sha256(repr((steps, outputs, signature([*inputs, *constants]))).encode()).hexdigest()
     return Recording(tuple(steps), outputs, len(inputs), tuple(constants), elements, key)
 
 

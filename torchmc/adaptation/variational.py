@@ -74,7 +74,7 @@ def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
     widened[:, hubs] = dice[:, hubs] > 0
     latent = torch.where(widened, _OVERDISPERSION * noise, noise).clamp(-_FURTHEST, _FURTHEST)
     position, log_det = fit.geometry.forward(latent)
-    point = each(lambda *parts: torch.cat(parts), *map(engine.evaluate, position.split(64)))
+    point = engine.evaluate(position, like.shape[1])
     log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
     kept = (log_ratio > log_ratio.median() - _IMPLAUSIBLE) & point.gradient.isfinite().all(-1)
     return each(lambda t: t[kept], point)

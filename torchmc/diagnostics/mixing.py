@@ -19,11 +19,15 @@ FEWEST_DRAWS = 4
 _CHUNK_ELEMENTS = 2**17
 
 
-def by_coordinate(measure: Callable[[Tensor], Measures], draws: Tensor) -> Measures:
-    """Apply `measure` to draws `[draw, chain, coordinate]`, in chunks that stay in the cache."""
-    width = max(1, _CHUNK_ELEMENTS // (draws.shape[0] * draws.shape[1]))
-    chunks = (chunk.cpu().permute(2, 1, 0).double().contiguous() for chunk in draws.split(width, -1))
-    return each(lambda *parts: torch.cat(parts), *map(measure, chunks))
+def by_coordinate(measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
+    """Apply `measure` to successive pages `[draw, chain, coordinate]`, in chunks that stay in the cache."""
+    _, chains, size = pages[0].shape
+    width = max(1, _CHUNK_ELEMENTS // max(1, sum(map(len, pages)) * chains))
+    chunks = (
+        torch.cat([page[..., start : start + width] for page in pages]) for start in range(0, size, width)
+    )
+    measured = (measure(chunk.cpu().permute(2, 1, 0).contiguous().double()) for chunk in chunks)
+    return each(lambda *parts: torch.cat(parts), *measured)
 
 
 def split(series: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ when those few have passed.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,14 +24,14 @@ _MOST_GROWTH = 3.0
 
 
 class Monitor:
-    """`columns(positions)` appends to unconstrained draws the constrained values that differ from them."""
+    """Draws come as successive pages `[draw, chain, column]`."""
 
-    def __init__(self, ess: float, columns: Callable[[Tensor], Tensor], superchains: int) -> None:
-        self.ess, self.columns = ess, columns
+    def __init__(self, ess: float, superchains: int) -> None:
+        self.ess = ess
         self._measure = functools.partial(mixing, superchains=superchains)
         self.latest: Mixing | None = None
         self._whole_at = 0
-        self._slowest: Tensor | None = None
+        self.slowest: Tensor | None = None
         self.status = ""
 
     def shortfall(self, measured: Mixing) -> Tensor:
@@ -40,13 +40,11 @@ class Monitor:
         unsettled = (measured.rhat.nan_to_num(1, 1e3) ** 2 - 1) / (RHAT_LIMIT**2 - 1)
         return torch.maximum(self.ess / effective.nan_to_num(1), unsettled)
 
-    def measure(self, positions: Tensor) -> Mixing:
-        """The diagnostics of every column, for positions `[draw, chain, d]`."""
-        if self.latest is None or self._whole_at != len(positions):
-            self.latest, self._whole_at = (
-                by_coordinate(self._measure, self.columns(positions)),
-                len(positions),
-            )
+    def measure(self, pages: Sequence[Tensor]) -> Mixing:
+        """The diagnostics of every column."""
+        length = sum(map(len, pages))
+        if self.latest is None or self._whole_at != length:
+            self.latest, self._whole_at = by_coordinate(self._measure, *pages), length
             self._report(self.latest)
         return self.latest
 
@@ -54,16 +52,16 @@ class Monitor:
         """The draws have been thinned, so the same count no longer means the same draws."""
         self.latest = None
 
-    def growth(self, positions: Tensor) -> float:
+    def growth(self, pages: Sequence[Tensor]) -> float:
         """The factor by which to lengthen the run; at most one when it may stop."""
-        if self._slowest is not None:
-            glance = by_coordinate(self._measure, self.columns(positions)[..., self._slowest])
+        if self.slowest is not None:
+            glance = by_coordinate(self._measure, *(page[..., self.slowest] for page in pages))
             self._report(glance)
             if (factor := float(self.shortfall(glance).max())) > 1:
                 return factor
-        shortfall = self.shortfall(self.measure(positions))
+        shortfall = self.shortfall(self.measure(pages))
         if len(shortfall) > 2 * _GLANCED:
-            self._slowest = shortfall.topk(_GLANCED).indices
+            self.slowest = shortfall.topk(_GLANCED).indices
         return float(shortfall.max())
 
     def _report(self, measured: Mixing) -> None:

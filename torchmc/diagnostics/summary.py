@@ -3,11 +3,12 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, mixing, quantiles, standard_error
-from torchmc.model.layout import element_names
+from torchmc.model.layout import element_name
 
 COLUMNS = ("mean", "sd", "5%", "50%", "95%", "mcse_mean", "ess_bulk", "ess_tail", "r_hat")
 _SHOWN_ROWS = 60
@@ -49,16 +50,18 @@ def _figures(series: Tensor) -> Tensor:
     if series.shape[2] >= FEWEST_DRAWS:
         measured = mixing(series)
         figures[:, 5:] = torch.stack([standard_error(series), measured.bulk, measured.tail, measured.rhat], 1)
-    if series[0].numel() > 1:
+    if series.shape[1:].numel() > 1:
         figures[:, 0], figures[:, 1] = series.mean((1, 2)), series.std((1, 2))
         figures[:, 2:5] = quantiles(series, [0.05, 0.5, 0.95]).flatten(1).T
     return figures
 
 
 def summarise(draws: dict[str, Tensor], notes: list[str]) -> Summary:
-    names = [name for key, values in draws.items() for name in element_names(key, values.shape[2:])]
-    columns = torch.cat([values.unsqueeze(-1).flatten(2) for values in draws.values()], -1)
-    figures = by_coordinate(_figures, columns.transpose(0, 1)).tolist()
+    names = [
+        element_name(name, index) for name, values in draws.items() for index in np.ndindex(values.shape[2:])
+    ]
+    columns = (values.unsqueeze(-1).flatten(2).transpose(0, 1) for values in draws.values())
+    figures = torch.cat([by_coordinate(_figures, part) for part in columns if part.shape[-1]]).tolist()
     return Summary(
         {name: dict(zip(COLUMNS, row, strict=True)) for name, row in zip(names, figures, strict=True)}, notes
     )

@@ -1,6 +1,7 @@
 """Says in plain sentences why a run cannot be trusted: the variable, the cause and the next step."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -50,36 +51,48 @@ def overflow(name: str) -> str:
     )
 
 
-def stuck(chain: int, latest: Tensor, names: list[str]) -> str:
+def stuck(chain: int, latest: Tensor, name: Callable[[int], str]) -> str:
     """For a chain that has hardly finished a transition, given all chains' `latest` positions."""
-    distance = (latest - latest.median(0).values)[:, : len(names)]
+    distance = latest - latest.median(0).values
     offset = (distance[chain] / distance.abs().median(0).values).nan_to_num(0)
     index = int(offset.abs().argmax())
     return (
-        f"Chain {chain} is stuck where {names[index]} is {'high' if offset[index] > 0 else 'low'}, in a much "
+        f"Chain {chain} is stuck where {name(index)} is {'high' if offset[index] > 0 else 'low'}, in a much "
         "narrower region or mode than the others, or because the posterior is improper. Reparameterise that "
         "variable, or tighten its prior."
     )
 
 
-def _where(flagged: Tensor, positions: Tensor, names: list[str]) -> str:
-    """The coordinate in which flagged draws `[draw, chain]` stand out most, in its unconstrained scale."""
-    rows = positions.flatten(0, 1)[:, : len(names)]
-    offset = ((rows[flagged.flatten()].mean(0) - rows.mean(0)) / rows.std(0)).nan_to_num(0)
-    index = int(offset.abs().argmax())
-    if abs(offset[index]) < 0.5:
-        return f"throughout the posterior, with a slight lean along {names[index]}"
-    return f"mostly where {names[index]} is {'high' if offset[index] > 0 else 'low'}"
+class Coordinates(NamedTuple):
+    """Pages of unconstrained draws `[draw, chain, coordinate]`, and what to call each coordinate."""
+
+    pages: Sequence[Tensor]
+    name: Callable[[int], str]
+
+    def leaning(self, weights: Tensor) -> tuple[str, float]:
+        """The standardised coordinate whose sum under `weights` `[draw, chain]` is largest, and that sum."""
+        flat = weights.cpu().double().T.flatten()
+
+        def weighted(series: Tensor) -> Tensor:
+            rows = series.flatten(1)
+            return ((rows - rows.mean(1, keepdim=True)) @ flat / rows.std(1)).nan_to_num(0)
+
+        sums = by_coordinate(weighted, *self.pages)
+        index = int(sums.abs().argmax())
+        return self.name(index), float(sums[index])
 
 
-def divergences(diverged: Tensor, positions: Tensor, names: list[str], effective: float) -> list[str]:
+def divergences(diverged: Tensor, coordinates: Coordinates, effective: float) -> list[str]:
     count = int(diverged.sum())
     if count <= _TOLERATED_FAILURES * effective:
         return []
+    name, offset = coordinates.leaning(diverged / count)
+    where = f"mostly where {name} is {'high' if offset > 0 else 'low'}"
+    if abs(offset) < 0.5:
+        where = f"throughout the posterior, with a slight lean along {name}"
     return [
-        f"{count} draws diverged even at the finest step refinement, {_where(diverged, positions, names)}. "
-        "The chains cannot enter that region. Reparameterise it (for a scale, non-centre what it scales), "
-        "or tighten its prior."
+        f"{count} draws diverged even at the finest step refinement, {where}. The chains cannot enter that "
+        "region. Reparameterise it (for a scale, non-centre what it scales), or tighten its prior."
     ]
 
 
@@ -97,7 +110,7 @@ def _imbalance(terms: Tensor) -> _Imbalance:
     return _Imbalance(mean.abs(), mean.abs() / batches.std(1) * batches.shape[1] ** 0.5)
 
 
-def unexplored_tails(latent: Tensor, score: Tensor, positions: Tensor, names: list[str]) -> list[str]:
+def unexplored_tails(latent: Tensor, score: Tensor, coordinates: Coordinates) -> list[str]:
     """Test `E[g] = 0` and `E[y g] = -1`, which fail when chains turn back short of a tail.
 
     The second uses a bounded function of `y`, so that heavy tails raise no alarm.
@@ -112,9 +125,7 @@ def unexplored_tails(latent: Tensor, score: Tensor, positions: Tensor, names: li
     significance = torch.where(size > _SMALLEST_IMBALANCE, significance.nan_to_num(0), 0)
     if significance.max() < threshold:
         return []
-    culprit = centred[..., int(significance.argmax()) % latent.shape[-1]].flatten()
-    rows = positions.flatten(0, 1)[:, : len(names)]
-    name = names[int((culprit @ (rows - rows.mean(0)) / rows.std(0)).nan_to_num(0).abs().argmax())]
+    name, _ = coordinates.leaning(centred[..., int(significance.argmax()) % latent.shape[-1]])
     return [
         f"The chains have not explored a tail of {name}: the gradients there do not balance "
         f"({significance.max():.0f} standard errors off). Use the default kernel and flow, reparameterise, "

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -30,10 +30,14 @@ def tick_work(latent: LatentDensity) -> float:
 
 
 class Block(NamedTuple):
-    """Each tick's latest draws, and its report with fields `[tick, chain]`."""
+    """Each tick's latest draws `[tick, chain, ...]`, and its reports `[tick, chain, field]`."""
 
-    points: list[Point]
-    report: Report
+    points: Point
+    reports: Tensor
+
+    @property
+    def report(self) -> Report:
+        return Report(*self.reports.unbind(-1))
 
 
 class Engine:
@@ -42,12 +46,32 @@ class Engine:
         self.generator = generator
         self.compile = compile
         self.evaluations = 0
-        self.ticks: Counter[Hashable] = Counter()
-        self.compiled: dict[Hashable, Callable[..., Sequence[Tensor]]] = {}
+        # By graph: the ticks run, and whether they are now compiled.
+        self._ticks: Counter[str] = Counter()
+        self._promoted: set[str] = set()
 
-    def evaluate(self, position: Tensor) -> Point:
+    def state(self) -> dict[str, Any]:
+        """What decides the coming draws, since compiled ticks round differently."""
+        counts = {
+            "evaluations": self.evaluations,
+            "ticks": dict(self._ticks),
+            "promoted": sorted(self._promoted),
+        }
+        return counts | {"generator": self.generator.get_state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.generator.set_state(state["generator"].cpu())
+        self.evaluations, self._ticks, self._promoted = (
+            state["evaluations"],
+            Counter(state["ticks"]),
+            set(state["promoted"]),
+        )
+
+    def evaluate(self, position: Tensor, chains: int = 0) -> Point:
+        """A large model is given no more positions at a time than there are `chains`."""
         self.evaluations += len(position)
-        return self.density(position)
+        size = max(chains or len(position), int(_BLOCK_ELEMENTS / (1 + self.density.elements)))
+        return self.density.in_chunks(size)(position)
 
     def normal(self, *shape: int, like: Tensor) -> Tensor:
         # Single precision is several times faster to draw, and noise needs no more.
@@ -85,27 +109,28 @@ class Engine:
                     points.append(state.point)
                     reports.append(torch.stack(fields, -1))
         self.evaluations += ticks * len(state.point.position)
-        self.ticks[kernel, latent.density.key] += ticks
-        return state, Block(points, Report(*torch.stack(reports).unbind(-1)))
+        self._ticks[f"{kernel} {latent.density.key}"] += ticks
+        return state, Block(Point(*map(torch.stack, zip(*points, strict=True))), torch.stack(reports))
 
     def _compiled(
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: LatentDensity, noise: Noise, expected: int
     ) -> Callable[..., Sequence[Tensor]] | None:
-        key = kernel, latent.density.key
-        if key in self.compiled or not self.compile or latent.density.key is None:
-            return self.compiled.get(key)
-        if self.compile == "auto":
+        name = f"{kernel} {latent.density.key}"
+        if not self.compile or latent.density.key is None:
+            return None
+        if self.compile == "auto" and name not in self._promoted:
             # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that
             # has already run for long is likely to run as long again.
-            cost = _LATER_COMPILATION if self.compiled else _FIRST_COMPILATION
-            if max(expected, self.ticks[key]) * tick_work(latent) < cost:
+            cost = _LATER_COMPILATION if self._promoted else _FIRST_COMPILATION
+            if max(expected, self._ticks[name]) * tick_work(latent) < cost:
                 return None
         try:
-            self.compiled[key] = compiled_tick(kernel, latent.density, state, tuning, noise)
+            self._promoted.add(name)
+            return compiled_tick(kernel, latent.density, state, tuning, noise)
         except Exception as cause:
             self.compile = False
             reason = str(cause).strip().partition("\n")[0]
             warnings.warn(
                 f"Running uncompiled, as compilation failed: {reason}", PerformanceWarning, stacklevel=2
             )
-        return self.compiled.get(key)
+        return None

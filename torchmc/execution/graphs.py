@@ -47,7 +47,7 @@ def latent_density(density: Density, geometry: Bijection, position: Tensor) -> L
 
     def build() -> LatentDensity:
         recording = record(evaluate, [position, *inputs])
-        latent = Density(recording.graph(), recording.constants, key)
+        latent = Density(recording.graph(), recording.constants, recording.key)
         return LatentDensity(latent, len(recording.steps), recording.elements)
 
     inputs = [t.contiguous() for t in (*density.constants, *leaves(geometry))]

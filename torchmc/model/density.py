@@ -3,21 +3,25 @@
 import contextlib
 import functools
 import math
+import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import _set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 from torchmc.cache import Cache
 from torchmc.model.guard import Guard, validating
-from torchmc.model.layout import Layout
+from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
 from torchmc.tracing import Recording, Untraceable, record
+from torchmc.trees import each
 from torchmc_flows import Point
 
 _BATCHED: Cache[Callable[..., tuple[Tensor, ...]]] = Cache()
+_QUIET_LOCK = threading.RLock()
 
 
 class PerformanceWarning(UserWarning):
@@ -28,16 +32,21 @@ class PerformanceWarning(UserWarning):
 class Density:
     """`function(positions [n, d], *constants)` gives log densities and gradients.
 
-    `key` names the function's graph, and is None when it has none.
+    `key` names the function's graph, and is None when it has none. One position writes `elements` numbers.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
     constants: tuple[Tensor, ...] = ()
-    key: Hashable = None
+    key: str | None = None
+    elements: float = math.inf
 
     def __call__(self, position: Tensor) -> Point:
         log_density, gradient = self.function(position, *self.constants)
         return Point(position, log_density, gradient)
+
+    def in_chunks(self, size: int) -> "Density":
+        """The same density, evaluated at `size` positions at a time."""
+        return Density(lambda positions: each(lambda *t: torch.cat(t), *map(self, positions.split(size)))[1:])
 
 
 class Model(NamedTuple):
@@ -45,6 +54,7 @@ class Model(NamedTuple):
     layout: Layout
     args: tuple[Any, ...]
     batched: bool
+    with_gradient: bool
 
     def value(self, flat: Tensor) -> Tensor:
         """The user's log density plus Jacobian at one point `[d]`, or at `[n, d]` if it is batched."""
@@ -52,7 +62,12 @@ class Model(NamedTuple):
             return self.value(flat[None])[0]
         parameters, log_det = self.layout.constrain(flat)
         with validating():
-            value = self.log_prob(parameters, *self.args)
+            if self.with_gradient:
+                value = self._with_own_gradient(parameters, flat)
+            else:
+                value = self.log_prob(parameters, *self.args)
+        if isinstance(value, tuple):
+            raise TypeError("log_prob returned a tuple. If it is (value, gradient), pass with_gradient=True.")
         if not isinstance(value, Tensor):
             if isinstance(value, float) and not math.isfinite(value):
                 return flat.new_full(flat.shape[:-1], -math.inf)
@@ -61,6 +76,30 @@ class Model(NamedTuple):
             wanted = "one value per chain" if self.batched else "a scalar; sum its terms"
             raise ValueError(f"log_prob returned shape {tuple(value.shape)}, but must return {wanted}.")
         return (value.reshape(flat.shape[:-1]) + log_det).to(flat.dtype)
+
+    def _with_own_gradient(self, parameters: Parameters, flat: Tensor) -> Tensor:
+        """The user's value, joined to `parameters` in such a way that autograd finds the user's gradient."""
+        values, batch = as_dict(parameters), flat.shape[:-1]
+        returned = self.log_prob(
+            self.layout.structured({k: t.detach() for k, t in values.items()}), *self.args
+        )
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise TypeError("With with_gradient=True, log_prob must return (value, gradient).")
+        value, gradients = returned[0], returned[1] if self.layout.is_dict else {LONE_NAME: returned[1]}
+        if not isinstance(gradients, Mapping) or set(gradients) != set(values):
+            raise ValueError(
+                f"The gradient that log_prob returns must be a dict with the keys {list(values)}."
+            )
+        value = torch.as_tensor(value, dtype=flat.dtype, device=flat.device).detach()
+        value = value.reshape(batch) if value.numel() == batch.numel() else value
+        for name, at in values.items():
+            gradient = torch.as_tensor(gradients[name], dtype=flat.dtype, device=flat.device).detach()
+            if gradient.shape != at.shape:
+                raise ValueError(
+                    f"The gradient for {name!r} has shape {tuple(gradient.shape)}, not {tuple(at.shape)}."
+                )
+            value = value + (gradient * (at - at.detach())).reshape(*batch, -1).sum(-1)
+        return value
 
     def value_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         """As `value`, with minus infinity if any distribution check or factorisation failed."""
@@ -91,7 +130,7 @@ class Model(NamedTuple):
         """Record the density at one point and batch the recording with `vmap`."""
         recording = record(self.value_and_gradient, [position])
         function = _BATCHED.get(recording.key, lambda: _batch(recording))
-        return Density(function, recording.constants, recording.key)
+        return Density(function, recording.constants, recording.key, recording.elements)
 
     def untraced(self) -> Density:
         return Density(self.all_at_once if self.batched else self.one_by_one)
@@ -125,7 +164,18 @@ class Model(NamedTuple):
 
 
 def _batch(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
-    return torch.vmap(recording.graph(), in_dims=(0, *[None] * len(recording.constants)))
+    batched = torch.vmap(recording.graph(), in_dims=(0, *[None] * len(recording.constants)))
+
+    def quietly(*tensors: Tensor) -> tuple[Tensor, ...]:
+        # vmap loops over an operation that it has no rule for, and says so past Python's warning filters.
+        with _QUIET_LOCK:
+            _set_vmap_fallback_warning_enabled(False)
+            try:
+                return batched(*tensors)
+            finally:
+                _set_vmap_fallback_warning_enabled(True)
+
+    return quietly
 
 
 def agree(first: Any, second: Any) -> bool:

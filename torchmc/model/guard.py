@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 from torch.overrides import TorchFunctionMode
 
+from torchmc.trees import each, leaves
+
 _REPORTING_VERSIONS = {
     torch.linalg.cholesky: torch.linalg.cholesky_ex,
     torch.linalg.inv: torch.linalg.inv_ex,
@@ -23,6 +25,24 @@ _MATRIX_CHECKS = {
     constraints.positive_definite.check.__code__,
     constraints.positive_semidefinite.check.__code__,
 }
+# Unlike arithmetic, these refuse to mix dtypes, which the parameters and the data need not share.
+_PRODUCTS = {
+    *(
+        getattr(owner, name)
+        for owner in (torch, Tensor)
+        for name in ("matmul", "mm", "mv", "bmm", "dot", "inner")
+    ),
+    Tensor.__matmul__,
+    Tensor.__rmatmul__,
+    torch.einsum,
+    torch.nn.functional.linear,
+    torch.linalg.solve,
+    torch.linalg.solve_triangular,
+}
+STATEFUL = (
+    "log_prob is random or changes its own state, so it is not one density. Put modules in eval() mode "
+    "(dropout, batch norm) and use the whole data set, not minibatches."
+)
 _VALIDATION_LOCK = threading.RLock()
 
 
@@ -39,6 +59,10 @@ class Guard(TorchFunctionMode):
         ):
             self.checks.append(args[0].all())
             return True
+        if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
+            raise ValueError(STATEFUL)
+        if func in _PRODUCTS and {t.dtype for t in leaves(args)} == {torch.float32, torch.float64}:
+            args = each(Tensor.double, args)
         if func in _REPORTING_VERSIONS:
             result, status = _REPORTING_VERSIONS[func](*args, **(kwargs or {}))
             self.checks.append((status == 0).all())

@@ -1,47 +1,60 @@
 """How the user's variables map to one flat unconstrained vector."""
 
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Transform
+from torch.distributions.constraints import Constraint
 
 from torchmc.model.constraints import transform_onto
 
 Parameters = Tensor | dict[str, Tensor]
 LONE_NAME = "x"
+_MAPPINGS = Mapping, nn.ParameterDict
 
 
 class Variable(NamedTuple):
+    """`span` is where its unconstrained coordinates lie in the flat vector."""
+
     name: str
     shape: torch.Size
     free_shape: torch.Size
+    span: slice
+    constraint: Constraint | None
     transform: Transform | None
 
 
-def element_names(name: str, shape: tuple[int, ...]) -> list[str]:
-    return [f"{name}[{', '.join(map(str, index))}]" if index else name for index in np.ndindex(*shape)]
+def element_name(name: str, index: Sequence[Any]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
 
 
 def as_dict(parameters: Parameters) -> dict[str, Tensor]:
     return parameters if isinstance(parameters, dict) else {LONE_NAME: parameters}
 
 
+def _as_tensor(value: Any, label: str) -> Tensor:
+    try:
+        if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
+            return torch.stack([torch.as_tensor(part).detach() for part in value])
+        return value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{label} must be a number, array or tensor; got {value!r}.") from None
+
+
+def _has_dtype(value: Any) -> bool:
+    return any(map(_has_dtype, value)) if isinstance(value, list | tuple) else hasattr(value, "dtype")
+
+
 def _as_tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
     """Bring starting values to one device and the widest floating dtype among them."""
-    tensors = {}
-    for name, value in values.items():
-        if not isinstance(name, str):
-            raise TypeError(f"The keys of init must be strings; got {name!r}.")
-        try:
-            tensors[name] = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
-        except (TypeError, ValueError, RuntimeError):
-            raise TypeError(f"init for {name!r} must be a number, array or tensor; got {value!r}.") from None
-    typed = [t for name, t in tensors.items() if hasattr(values[name], "dtype")]
+    if strange := [name for name in values if not isinstance(name, str)]:
+        raise TypeError(f"The keys of init must be strings; got {strange[0]!r}.")
+    tensors = {name: _as_tensor(value, f"init for {name!r}") for name, value in values.items()}
+    typed = [t for name, t in tensors.items() if _has_dtype(values[name])]
     dtypes = [t.dtype for t in typed if t.is_floating_point() or t.is_complex()]
     dtype = functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
     if dtype not in (torch.float32, torch.float64):
@@ -50,7 +63,17 @@ def _as_tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
     if len(devices) > 1:
         raise ValueError(f"init must be on one device; got {sorted(map(str, devices))}.")
     device = devices.pop() if devices else torch.get_default_device()
-    return {name: t.detach().to(device, dtype, copy=True) for name, t in tensors.items()}
+    return {name: t.to(device, dtype, copy=True) for name, t in tensors.items()}
+
+
+def _unconstrained(value: Tensor, constraint: Any, transform: Transform | None, label: str) -> Tensor:
+    if transform is not None:
+        if value.dim() < constraint.event_dim or not constraint.check(value).all():
+            raise ValueError(f"{label} is outside its constraint, {constraint}.")
+        value = transform.inv(value).to(value.dtype)
+    if not value.isfinite().all():
+        raise ValueError(f"{label} must be finite and strictly inside any constraint.")
+    return value
 
 
 class Layout:
@@ -61,31 +84,29 @@ class Layout:
     """
 
     def __init__(self, init: Any, constraints: Any = None) -> None:
-        self.is_dict = isinstance(init, Mapping)
+        self.is_dict = isinstance(init, _MAPPINGS)
         values = _as_tensors(init if self.is_dict else {LONE_NAME: init})
         if not isinstance(constraints, Mapping):
             constraints = {} if constraints is None else dict.fromkeys(values, constraints)
         if unknown := [name for name in constraints if name not in values]:
             raise ValueError(f"constraints names {unknown}, but the variables in init are {list(values)}.")
         self.variables: list[Variable] = []
-        pieces = []
+        pieces, self.size = [], 0
         for name, value in values.items():
-            free, transform = value, None
-            if (constraint := constraints.get(name)) is not None:
-                transform = transform_onto(constraint, name)
-                if value.dim() < constraint.event_dim or not constraint.check(value).all():
-                    raise ValueError(f"init for {name!r} is outside its constraint, {constraint}.")
-                free = transform.inv(value).to(value.dtype)
-            if not free.isfinite().all():
-                raise ValueError(f"init for {name!r} must be finite and strictly inside any constraint.")
-            self.variables.append(Variable(name, value.shape, free.shape, transform))
+            constraint = constraints.get(name)
+            transform = None if constraint is None else transform_onto(constraint, name)
+            free = _unconstrained(value, constraint, transform, f"init for {name!r}")
+            span = slice(self.size, self.size + free.numel())
+            self.variables.append(Variable(name, value.shape, free.shape, span, constraint, transform))
             pieces.append(free.flatten())
-        self._constrained = [variable for variable in self.variables if variable.transform is not None]
-        self.size = sum(map(len, pieces))
+            self.size = span.stop
         if not self.size:
             raise ValueError("init holds no values to sample.")
         self._sizes = [*map(len, pieces), int(self.size == 1)]
         self.origin = torch.cat([*pieces, pieces[0].new_zeros(self._sizes[-1])])
+
+    def structured(self, values: dict[str, Tensor]) -> Parameters:
+        return values if self.is_dict else values[LONE_NAME]
 
     def constrain(self, flat: Tensor) -> tuple[Parameters, Tensor | float]:
         """Parameters for `flat` `[..., d]`, with the log density that the change of variables adds."""
@@ -100,39 +121,30 @@ class Layout:
                 log_det = variable.transform.log_abs_det_jacobian(free, value)
                 terms.append(log_det.unsqueeze(-1).flatten(len(batch)).sum(-1))
             values[variable.name] = value
-        return (values if self.is_dict else values[LONE_NAME]), sum(terms, 0.0)
+        return self.structured(values), sum(terms, 0.0)
 
-    def free_names(self) -> list[str]:
-        """A name for each unconstrained coordinate; a simplex or matrix lends its name to all of them."""
-        names = []
-        for name, shape, free_shape, _ in self.variables:
-            names += element_names(name, shape) if shape == free_shape else [name] * free_shape.numel()
-        return names
-
-    def columns(self, flat: Tensor) -> Tensor:
-        """For draws `[draw, chain, d]`: the unconstrained coordinates, then every constrained value."""
-        free = flat[..., : self.size]
-        if not self._constrained:
-            return free
-        values = as_dict(self.constrain(flat)[0])
-        return torch.cat([free, *(values[v.name].unsqueeze(-1).flatten(2) for v in self._constrained)], -1)
-
-    def column_names(self) -> list[str]:
-        return self.free_names() + [
-            name for v in self._constrained for name in element_names(v.name, v.shape)
-        ]
+    def unconstrain(self, starts: Any) -> Tensor:
+        """`[chain, d]` for a list of points, or for one point whose values have a leading chain axis."""
+        names = [variable.name for variable in self.variables]
+        listed = self.is_dict and isinstance(starts, list | tuple)
+        points = starts if listed else [starts if self.is_dict else {LONE_NAME: starts}]
+        if not points or not all(isinstance(p, _MAPPINGS) and set(p) == set(names) for p in points):
+            raise ValueError(f"starts must give every variable of init, {names}, and no other.")
+        pieces: list[Tensor] = []
+        for name, shape, _, _, constraint, transform in self.variables:
+            label = f"starts for {name!r}"
+            value = _as_tensor([p[name] for p in points] if listed else points[0][name], label)
+            chains = len(pieces[0]) if pieces else max(1, value.shape[:1].numel())
+            if value.shape != (chains, *shape):
+                raise ValueError(
+                    f"{label} has shape {tuple(value.shape)}; with a row for each chain it would have "
+                    f"{(chains, *shape)}."
+                )
+            pieces.append(
+                _unconstrained(value.to(self.origin), constraint, transform, label).reshape(chains, -1)
+            )
+        return torch.cat([*pieces, self.origin[self.size :].expand(chains, -1)], 1)
 
     def variables_at(self, coordinates: Tensor) -> list[str]:
         """The variables that own a coordinate marked in the boolean `coordinates` `[d]`."""
-        marks = coordinates.split(self._sizes)
-        return [variable.name for variable, mark in zip(self.variables, marks, strict=False) if mark.any()]
-
-    def overflowing(self, flat: Tensor) -> list[str]:
-        """The variables whose draws `[..., d]` come near the largest or smallest floating-point number."""
-        largest = torch.finfo(flat.dtype).max
-        sizes = torch.maximum(flat.flatten(0, -2).amax(0), -flat.flatten(0, -2).amin(0)).split(self._sizes)
-        return [
-            variable.name
-            for variable, size in zip(self.variables, sizes, strict=False)
-            if (size > (largest**0.5 if variable.transform is None else 0.9 * math.log(largest))).any()
-        ]
+        return [variable.name for variable in self.variables if coordinates[variable.span].any()]

@@ -1,11 +1,18 @@
-"""Judges a finished run and packs it into a `Result`."""
+"""Judges a run and packs it into a `Result`."""
+
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from torchmc.diagnostics import verdict
 from torchmc.diagnostics.mixing import FEWEST_DRAWS
+from torchmc.kernels import Report
+from torchmc.model.precision import too_coarse
 from torchmc.result import Result
+from torchmc.sampling.collector import Notes
 from torchmc.sampling.run import Run
+from torchmc.sampling.selection import Selection
 from torchmc.trees import each
 
 _BLOCKED_SHARE = 1e-3
@@ -21,52 +28,88 @@ def _next_step(run: Run) -> str:
     )
 
 
-def _problems(run: Run) -> list[str]:
-    layout, draws, monitor = run.layout, run.draws, run.monitor
-    positions, totals, names = draws.position, draws.totals, layout.free_names()
-    if overflowing := layout.overflowing(positions if len(positions) else run.tuned.chains.point.position):
+def _too_short(run: Run) -> list[str]:
+    selection, counts = run.selection, run.collector.transitions
+    latest = torch.cat(selection.columns(run.tuned.chains.point.position), 1)
+    if overflowing := selection.overflowing([latest[None]]):
         return [verdict.overflow(name) for name in overflowing]
-    if len(positions) < 2 * FEWEST_DRAWS:
-        counts = run.collector.transitions
-        if counts.max() > _STUCK_RATIO * (counts.min() + 1):
-            return [verdict.stuck(int(counts.argmin()), run.tuned.chains.point.position, names)]
-        return [f"{len(positions)} draws a chain are too few to judge any variable. {_next_step(run)}"]
+    if counts.max() > _STUCK_RATIO * (counts.min() + 1):
+        return [verdict.stuck(int(counts.argmin()), latest[:, : selection.free], selection.name)]
+    return [f"{run.length} draws a chain are too few to judge any variable. {_next_step(run)}"]
 
-    problems = []
-    measured = monitor.measure(positions)
+
+def problems(run: Run) -> list[str]:
+    """Why the draws of a finished run cannot be trusted, a sentence for each cause."""
+    if run.length < 2 * FEWEST_DRAWS:
+        return _too_short(run)
+    selection, monitor, pages, notes = (
+        run.selection,
+        run.monitor,
+        run.columns,
+        run.collector.notes(run.length),
+    )
+    if overflowing := selection.overflowing(pages):
+        return [verdict.overflow(name) for name in overflowing]
+
+    found = too_coarse(notes.log_density)
+    measured = monitor.measure(pages)
     shortfall = monitor.shortfall(measured)
     if shortfall[worst := int(shortfall.argmax())] > 1:
-        series, figures = layout.columns(positions)[..., worst], each(lambda t: t[worst], measured)
-        name = layout.column_names()[worst]
-        problems.append(verdict.poor_mixing(name, series, figures, monitor.ess, _next_step(run)))
-    problems += verdict.divergences(totals.diverged > 0, positions, names, float(measured.bulk.min()))
+        series, figures = torch.cat([page[..., worst] for page in pages]), each(lambda t: t[worst], measured)
+        found.append(
+            verdict.poor_mixing(selection.name(worst), series, figures, monitor.ess, _next_step(run))
+        )
+    coordinates = verdict.Coordinates([page[..., : selection.free] for page in pages], selection.name)
+    found += verdict.divergences(notes.totals.diverged > 0, coordinates, float(measured.bulk.min()))
     # The score identities do not hold for a density that stops at an edge.
-    if not problems and totals.blocked.sum() <= _BLOCKED_SHARE * totals.finished.sum():
-        problems += verdict.unexplored_tails(draws.latent, draws.score, positions, names)
-    return problems
+    if not found and notes.totals.blocked.sum() <= _BLOCKED_SHARE * notes.totals.finished.sum():
+        found += verdict.unexplored_tails(notes.latent, notes.score, coordinates)
+    return found
 
 
-def conclude(run: Run, warmup_gradients: int) -> Result:
-    problems, draws = _problems(run), run.draws
-    values, _ = run.layout.constrain(draws.position.transpose(0, 1))
-    totals = draws.totals
+def _stats(notes: Notes, step: float) -> dict[str, Tensor]:
+    totals = notes.totals
     stats = {
-        "lp": draws.log_density,
+        "lp": notes.log_density,
         "diverging": totals.diverged > 0,
-        "n_steps": draws.ticks.long(),
+        "n_steps": notes.ticks.long(),
         "acceptance_rate": totals.acceptance / totals.tried.clamp_min(1),
-        "step_size": torch.full_like(draws.log_density, run.tuned.chains.step),
+        "step_size": torch.full_like(notes.log_density, step),
         "refined": totals.refined.long(),
         "out_of_support": totals.blocked.long(),
         "reached_max_treedepth": totals.saturated > 0,
     }
+    return {name: t.T.clone(memory_format=torch.contiguous_format) for name, t in stats.items()}
+
+
+def pack(run: Run, warnings: list[str], warmup_gradients: int) -> Result:
+    """Moves the draws out of `run`."""
+    collector, length = run.collector, run.length
+    stats = _stats(collector.notes(length), run.tuned.chains.step)
+    pages = collector.store.drain(collector.skip, collector.skip + length)
     return Result(
-        draws={k: t.contiguous() for k, t in values.items()}
-        if isinstance(values, dict)
-        else values.contiguous(),
-        stats={name: t.T.contiguous() for name, t in stats.items()},
-        converged=not problems,
-        warnings=problems,
+        draws=run.selection.parameters(pages, run.chain_count, length, collector.store.like),
+        stats=stats,
+        converged=not warnings,
+        warnings=warnings,
         gradient_evaluations={"warmup": warmup_gradients, "sampling": run.gradients},
-        choices=run.tuned.choices | {"thinning": f"one draw kept in {run.collector.thin}"},
+        choices=run.tuned.choices | {"thinning": f"one draw kept in {collector.thin}"},
+    )
+
+
+def interrupted(
+    run: Run | None, selection: Selection, chains: int, warmup_gradients: int, cause: str
+) -> Result:
+    """The result of a call that ended early, or without a `run`, during warmup."""
+    if run:
+        sentence = f"Sampling was interrupted by {cause} at {run.length} draws a chain."
+        return replace(pack(run, [sentence], warmup_gradients), interrupted=True)
+    blank = selection.layout.origin.new_zeros(0, chains)
+    return Result(
+        draws=selection.parameters([], chains, 0, blank),
+        stats=_stats(Notes(blank, blank, blank, blank, Report(*[blank] * len(Report._fields))), 0.0),
+        converged=False,
+        warnings=[f"Warmup was interrupted by {cause}, so there are no draws."],
+        gradient_evaluations={"warmup": warmup_gradients, "sampling": 0},
+        interrupted=True,
     )

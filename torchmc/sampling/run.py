@@ -1,12 +1,15 @@
 """One run of frozen chains: how they are thinned, and when they stop."""
 
 import math
+from typing import Any
+
+from torch import Tensor
 
 from torchmc.diagnostics.monitor import ESS_PER_CHAIN, FEWEST_DRAWS, Monitor, next_plan
-from torchmc.execution.collector import Collector, Draws
-from torchmc.model.layout import Layout
 from torchmc.options import Request
 from torchmc.progress import Progress
+from torchmc.sampling.collector import Collector
+from torchmc.sampling.selection import Selection
 from torchmc.warmup.plan import Tuned
 
 # Thinning to this autocorrelation time loses about 4% of the effective draws.
@@ -19,85 +22,105 @@ _EARLIEST_SURRENDER = 0.05
 _HOPELESS_OVERRUN = 3.0
 _LABOURING = 3.0
 _RETUNING_GRADIENTS = 15_000
+_SAVED = "planned", "projected_transitions", "ticks", "done", "retunings", "patience"
 
 
 class Run:
-    def __init__(self, layout: Layout, tuned: Tuned, request: Request, superchains: int) -> None:
-        self.layout, self.tuned, self.request = layout, tuned, request
+    """It may be replaced by a retuned run `retunings` more times, once it has spent `patience` gradients."""
+
+    def __init__(self, selection: Selection, tuned: Tuned, request: Request, superchains: int) -> None:
+        self.selection, self.tuned, self.request = selection, tuned, request
         position = tuned.chains.state.point.position
-        self._chain_count = len(position)
+        self.chain_count = len(position)
         # However slowly the chains mix, the budget must buy enough draws to say what is wrong.
         affordable = (
             _EARLIEST_SURRENDER * request.budget / len(position) * tuned.correlation_time / tuned.cost
         )
         time = min(tuned.correlation_time, max(1, affordable / FEWEST_DRAWS))
-        thin = max(1, int(time / _STORED_CORRELATION_TIME))
+        thin = request.thin or max(1, int(time / _STORED_CORRELATION_TIME))
         # Warmup ends at a given tick, which favours costly places, so the first draws go.
         skip = math.ceil(_DISCARDED_TIMES * time / thin)
-        self.collector = Collector(position, tuned.chains.geometry, tuned.watched, thin, skip)
-        self.monitor = Monitor(request.ess, layout.columns, superchains)
+        self.collector = Collector(tuned, selection, request.device or position.device, thin, skip)
+        self.monitor = Monitor(request.ess, superchains)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
         first_look = min(0.7 * request.ess * time / len(position), affordable)
         self.planned = request.draws or max(FEWEST_DRAWS, math.ceil(first_look / thin))
-        self._projected_transitions = float((self.planned + skip) * thin)
+        self.projected_transitions = float((self.planned + skip) * thin)
         self._ess_needed = max(request.ess, ESS_PER_CHAIN * len(position))
-        self._ticks = 0
+        self.ticks = self.retunings = self.patience = 0
         self.done = False
 
     @property
     def gradients(self) -> int:
-        return self._ticks * self._chain_count
+        return self.ticks * self.chain_count
 
     @property
-    def draws(self) -> Draws:
-        return self.collector.first(min(self.planned, self.collector.complete))
+    def length(self) -> int:
+        """The draws that each chain would return now."""
+        return min(self.planned, self.collector.complete)
 
     @property
-    def labouring(self) -> bool:
+    def columns(self) -> list[Tensor]:
+        return self.collector.columns(self.length)
+
+    @property
+    def wants_retuning(self) -> bool:
         """Whether the run is on course to cost several times what warmup foresaw."""
-        projected = self.gradients * self._projected_transitions / max(1, self.collector.slowest)
+        projected = self.gradients * self.projected_transitions / max(1, self.collector.slowest)
         foreseen = self.tuned.cost * self._ess_needed
         return (
-            not self.done
-            and self.gradients > foreseen / 2
+            self.retunings > 0
+            and not self.done
+            and self.gradients > max(self.patience, foreseen / 2)
             and projected - self.gradients > max(_LABOURING * foreseen, _RETUNING_GRADIENTS)
             and bool((self.collector.transitions >= self.collector.thin).any())
         )
 
     def advance(self, progress: Progress) -> None:
         """Run one block of ticks, and plan again if every chain has reached the planned count."""
-        chains, collector = self.tuned.chains, self.collector
+        chains, collector, budget = self.tuned.chains, self.collector, self.request.budget
         missing = collector.transitions_until(self.planned)
-        expected = max(missing, self._projected_transitions - collector.slowest)
+        expected = max(missing, self.projected_transitions - collector.slowest)
         ticks = min(max(missing, _SHORTEST_BLOCK), chains.engine.longest_block(chains.state.point.position))
-        collector.reserve(self.planned + collector.skip + 1)
-        collector.add(chains.advance(ticks, int(expected * (self._ticks + 1) / (collector.slowest + 1))))
-        self._ticks += ticks
-        if self.gradients >= self.request.budget:
-            self.done = True
-        elif collector.complete >= self.planned:
+        collector.add(chains.advance(ticks, int(expected * (self.ticks + 1) / (collector.slowest + 1))))
+        self.ticks += ticks
+        if collector.complete >= self.planned:
             self._plan()
+        # One stuck chain would otherwise let the others fill the memory.
+        self.done |= self.gradients >= budget or self._hopeless(
+            self.planned * collector.thin / (collector.slowest + 1)
+        )
         self.show(progress)
 
     def show(self, progress: Progress) -> None:
         progress.sampling(self.collector.complete, self.planned, self._status)
 
+    def state(self) -> dict[str, Any]:
+        parts = {"collector": self.collector.state(), "slowest_columns": self.monitor.slowest}
+        return parts | {name: getattr(self, name) for name in _SAVED}
+
+    def restore(self, state: dict[str, Any]) -> "Run":
+        self.collector.restore(state["collector"])
+        self.monitor.slowest = state["slowest_columns"]
+        vars(self).update({name: state[name] for name in _SAVED})
+        return self
+
     def _status(self) -> str:
-        divergences = f"{int(self.collector.stored.totals.diverged.sum())} divergences"
-        return ", ".join(filter(None, [self.monitor.status, divergences]))
+        return ", ".join(filter(None, [self.monitor.status, f"{self.collector.divergences} divergences"]))
+
+    def _hopeless(self, growth: float) -> bool:
+        spent = self.gradients / self.request.budget
+        return spent > _EARLIEST_SURRENDER and growth * spent > _HOPELESS_OVERRUN
 
     def _plan(self) -> None:
-        growth, budget = (
-            0.0 if self.request.draws else self.monitor.growth(self.draws.position),
-            self.request.budget,
-        )
-        hopeless = growth * self.gradients > _HOPELESS_OVERRUN * budget
-        if growth <= 1 or (hopeless and self.gradients > _EARLIEST_SURRENDER * budget):
+        growth = 0.0 if self.request.draws else self.monitor.growth(self.columns)
+        if growth <= 1 or self._hopeless(growth):
             self.done = True
             return
-        self._projected_transitions = growth * self.collector.slowest
+        self.projected_transitions = growth * self.collector.slowest
         self.planned = next_plan(self.planned, growth)
-        while self.planned * self._chain_count > _MOST_STORED_CORRELATION_TIME * self._ess_needed:
+        most = math.inf if self.request.thin else _MOST_STORED_CORRELATION_TIME * self._ess_needed
+        while self.planned * self.chain_count > most:
             self.collector.halve()
             self.planned = math.ceil(self.planned / 2)
             self.monitor.forget()

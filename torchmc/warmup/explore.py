@@ -22,7 +22,10 @@ _PATIENCE = 60  # Ticks before any chain may be called a straggler.
 
 
 class Explored(NamedTuple):
-    point: Point
+    """`seen` is `[time, chain, d]` and ends where the chains are. `hurried`: the allowance ran out."""
+
+    seen: Point
+    hurried: bool
     linear: Linear
     evidence: Evidence
     restarts: int
@@ -65,4 +68,6 @@ def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
         # A better map allows a longer step at once, which the controller would take many ticks to find.
         step = step.clamp_min(_FIRST_STEP / (1 + evidence.now))
         chains.state = chains.state._replace(point=to_latent(linear, point), step=step)
-    return Explored(point, linear, evidence, restarts)
+    seen = evidence.batches[-1][1] if evidence.now else each(lambda t: t[None], point)
+    seen = each(lambda past, now: torch.cat([past, now[None]]), seen, point)
+    return Explored(seen, calm < 2 and limit < _MOST_TICKS, linear, evidence, restarts)

@@ -12,7 +12,7 @@ from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine, tick_work
 from torchmc.kernels import GHMC, WALNUTS, Kernel
 from torchmc.trees import each
-from torchmc.warmup.explore import explore
+from torchmc.warmup.explore import Explored
 from torchmc.warmup.trial import FIRST_WINDOW, Trial, bend
 from torchmc.warmup.window import Allowance, most_slices
 from torchmc_flows import Linear, Point
@@ -31,7 +31,7 @@ _FIRST_FLOW_MARGIN = 0.8  # A flow makes every tick dearer.
 _FLOW_FIT_WORK = 2000  # For each coordinate, in eager operations.
 _TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
-_WATCHED = 256
+WATCHED = 256
 
 
 class Tuned(NamedTuple):
@@ -144,12 +144,15 @@ def _describe(linear: Linear) -> str:
 
 
 def warm_up(
-    engine: Engine, start: Point, kernel: Kernel | None, flow: FlowOption, allowance: Allowance, ess: float
+    engine: Engine,
+    explored: Explored,
+    kernel: Kernel | None,
+    flow: FlowOption,
+    allowance: Allowance,
+    ess: float,
 ) -> Tuned:
     """With no `kernel`, one is chosen. A finite allowance is used up; otherwise warmup ends once settled."""
-    point, linear, evidence, restarts = explore(engine, start, allowance)
-    seen = evidence.batches[-1][1] if evidence.now else each(lambda t: t[None], point)
-    seen = each(lambda past, now: torch.cat([past, now[None]]), seen, point)
+    seen, _, linear, evidence, restarts = explored
     first = best = Trial(engine, kernel or GHMC(), linear, None, seen)
     best.evidence = evidence
     _lengthen(best, allowance, _FLOW_WINDOW // 2)
@@ -169,7 +172,7 @@ def warm_up(
 
 
 def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
-    watched = trial.misfit.topk(min(_WATCHED, len(trial.misfit))).indices.sort().values
+    watched = trial.misfit.topk(min(WATCHED, len(trial.misfit))).indices.sort().values
     cost = min(trial.cost, max(1, trial.window))
     choices = {"linear map": _describe(trial.linear)} | {
         k: v for k, v in choices.items() if k != "linear map"
@@ -181,8 +184,8 @@ def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | Non
     """Fit a flow to `positions` `[time, chain, d]` where sampling went slowly; None if it fits no better."""
     chains = tuned.chains
     allowance.progress.warmup("fitting a flow", chains.engine.evaluations)
-    points = [*map(chains.engine.evaluate, positions), chains.point]
-    seen = Point(*map(torch.stack, zip(*points, strict=True)))
+    points = chains.engine.evaluate(positions.flatten(0, 1), positions.shape[1])
+    seen = each(lambda old, now: torch.cat([old, now]).view(-1, *now.shape), points, chains.point)
     if bend(seen) < _NORMAL_BEND:
         return None
     fitted = fit_flow(chains.engine, seen, tuned.hierarchy)

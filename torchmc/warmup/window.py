@@ -55,11 +55,12 @@ class Allowance:
         )
         snapshots, blocked = [], 0.0
         for done in range(0, ticks, block):
-            points, report = chains.advance(min(block, ticks - done), ticks - done)
-            snapshots += points[(ticks - 1 - done) % every :: every]
+            ran = chains.advance(min(block, ticks - done), ticks - done)
+            report, first = ran.report, (ticks - 1 - done) % every
+            snapshots.append([t if every == 1 else t[first::every].clone() for t in ran.points])
             blocked += float(report.blocked.sum())
             observe(report)
             self.progress.warmup(phase, chains.engine.evaluations)
         self.left -= ticks
-        latent = Point(*map(torch.stack, zip(*snapshots, strict=True)))
+        latent = Point(*map(torch.cat, zip(*snapshots, strict=True)))
         return Window(latent, every, blocked > _WALLED_SHARE * ticks * len(position))
