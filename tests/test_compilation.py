@@ -45,6 +45,12 @@ def test_a_changed_python_number_is_a_new_graph():
     assert_moments(sample(log_prob, torch.zeros(2)).draws, 0, 9)
 
 
+def test_a_gradient_that_comes_out_transposed_is_read_rightly(generator):
+    matrix = torch.eye(100, dtype=torch.float64) + torch.randn(100, 100, generator=generator) / 30
+    result = sample(lambda x: standard_normal(matrix @ x), matrix[0], compile=True, tune=100, draws=300)
+    assert_moments(result.draws @ matrix.T, 0, 1)
+
+
 def test_walnuts_with_a_flow_compiles():
     def funnel(x):
         return standard_normal(torch.stack([x[0], x[1] / x[0].exp()])) - x[0]
@@ -72,7 +78,7 @@ def test_without_a_compiler_the_run_is_the_eager_one(compilations):
 
 def test_a_miscompiled_tick_is_not_used(compilations, monkeypatch):
     def miscompile(graph, *_):
-        return lambda *inputs: [t * 1.1 if t.is_floating_point() else t for t in graph(*inputs)]
+        return lambda *inputs: [graph(*inputs)[0] * 1.1]
 
     monkeypatch.setattr(_inductor, "compile", miscompile)
     with pytest.warns(torchmc.PerformanceWarning, match="other values than the eager"):

@@ -97,9 +97,7 @@ def test_a_checkpoint_resumes_to_the_unbroken_run(monkeypatch, tmp_path, owner, 
 def test_a_resumed_run_compiles_where_the_unbroken_one_does(monkeypatch, tmp_path):
     def rounding_differently(*args):
         tick = real(*args)
-        return lambda *inputs: [
-            t * (1 + 1e-7) if t.dim() == 2 and t.shape[1] == 3 else t for t in tick(*inputs)
-        ]
+        return lambda *inputs: [tick(*inputs)[0] + torch.eye(16, 14) * (torch.arange(14) < 3) * 1e-3]
 
     real = engine.compiled_tick
     monkeypatch.setattr(engine, "compiled_tick", rounding_differently)

@@ -20,6 +20,15 @@ _PUTTING = {aten.index_put.default, aten.index_put_.default, aten._index_put_imp
 _INDEXING = {aten.index.Tensor, *_PUTTING}
 # vmap has rules only for the copying forms of these.
 _COPYING = {aten.scatter_.value: aten.scatter.value, aten.scatter_.src: aten.scatter.src}
+# As tensor methods, which take the same arguments, these cost half as much to call.
+_METHODS = {
+    getattr(aten, name)
+    for names in (
+        "add sub mul div neg pow sqrt exp log log1p addcmul sum mm",
+        "view expand select squeeze unsqueeze permute t index_select",
+    )
+    for name in names.split()
+}
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 
 
@@ -80,7 +89,11 @@ class Recording(NamedTuple):
             return [fill(part) for part in argument] if isinstance(argument, tuple) else argument
 
         for index, (operator, args, kwargs, many) in enumerate(self.steps):
-            node = graph.call_function(operator, tuple(fill(args)), {k: fill(v) for k, v in kwargs})
+            arguments = tuple(fill(args)), {k: fill(v) for k, v in kwargs}
+            if operator.overloadpacket in _METHODS and isinstance(args[0], _Slot):
+                node = graph.call_method(operator.overloadpacket.__name__, *arguments)
+            else:
+                node = graph.call_function(operator, *arguments)
             values[index] = fx.Proxy(node, tracer) if many else [fx.Proxy(node, tracer)]
         graph.output(tuple(fill(self.results)))
         if not any(operator._schema.is_mutable for operator, *_ in self.steps):
@@ -165,7 +178,8 @@ class _Recorder(TorchDispatchMode):
         if dependent:
             self.dependent |= written
             self.read.update(view.storage for view in inputs)
-        if func is not aten.detach.default:
+        # A view that changes nothing has its source's name already.
+        if not (func.is_view and outputs == inputs):
             self.calls.append(_Call(func, *named, inputs, outputs, many, dependent))
         return result
 

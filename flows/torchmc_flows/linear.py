@@ -1,5 +1,6 @@
 """The linear map: diagonal, low rank plus diagonal, or dense, according to its rank."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,11 @@ class Linear(NamedTuple):
     @property
     def rank(self) -> int:
         return int((self.stretch != 1).sum())
+
+    def trimmed(self) -> "Linear":
+        """The same map with fewer unused columns. Their count takes few values, as each needs a graph."""
+        columns = 4 ** math.ceil(math.log2(max(self.rank, 4)) / 2)
+        return self._replace(basis=self.basis[:, :columns].contiguous(), stretch=self.stretch[:columns])
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         return torch.addcmul(self.shift, self.scale, self.stretched(latent, self.stretch)), self.log_det

@@ -14,6 +14,7 @@ _ROBUST_SIZE = 1.0
 _JACOBIAN_ELEMENTS = 2**20
 _EXACT = 1e-14
 _LEAST_GAIN = 0.02
+_DROPPING_SHARE = 0.7  # Once fewer problems than this are moving, the rest are set aside.
 
 
 def robust_loss(residual: Tensor) -> Tensor:
@@ -50,7 +51,7 @@ class Problems(NamedTuple):
             slopes = torch.autograd.grad(residual, heads, torch.ones_like(residual))
         return residual.detach(), torch.stack(slopes)
 
-    def subset(self, rows: slice) -> "Problems":
+    def subset(self, rows: slice | Tensor) -> "Problems":
         position, gradient, anchor = self.position[rows], self.gradient[rows], self.anchor[rows]
         return Problems(self.residual, position, gradient, self.features[:, rows], anchor, self.stiffness)
 
@@ -80,7 +81,17 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
     damping = torch.full_like(loss, 1e-3)
     features = problems.features.transpose(0, 1).float().contiguous()
     moving = loss > _EXACT
+    best, least, active = weights.clone(), loss.clone(), torch.arange(len(loss), device=loss.device)
     for _ in range(iterations):
+        if moving.sum() < _DROPPING_SHARE * len(moving):
+            problems, kept = (
+                problems.subset(moving),
+                (active, weights, loss, residual, damping, features, moving),
+            )
+            slopes = slopes[:, moving]
+            active, weights, loss, residual, damping, features, moving = (t[moving] for t in kept)
+        if not len(moving):
+            break
         errors, rows = reweighted(residual, slopes)
         # The curvature only steers the search, so single precision will do for it.
         jacobian = (rows.transpose(0, 1).float().contiguous()[:, :, None] * features).flatten(1, 2)
@@ -101,6 +112,7 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
         loss = torch.where(better, trial_loss, loss)
         damping = torch.where(better, (damping / 5).clamp_min(1e-6), damping * 20)
         moving &= (loss > _EXACT) & ~(gain.abs() < _LEAST_GAIN) & (damping < 10)
+        best[active], least[active] = weights, loss
         if not moving.any():
             break
-    return weights, loss
+    return best, least

@@ -111,6 +111,8 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
     before = math.inf
     for number in range(_ROUNDS):
         drawn = _plausible_draws(engine, fit, like)
+        if not len(drawn.position):
+            break
         worst = float(divergence(fit.geometry, drawn).max())
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break

@@ -3,6 +3,7 @@
 Every function takes host tensors `[series, chain, draw]` and treats all series at once.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -16,7 +17,7 @@ from torchmc.trees import each
 Measures = TypeVar("Measures")
 
 FEWEST_DRAWS = 4
-_CHUNK_ELEMENTS = 2**17
+_CHUNK_ELEMENTS = 2**16
 
 
 def by_coordinate(measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
@@ -35,6 +36,13 @@ def split(series: Tensor) -> Tensor:
     return torch.cat([series[..., :half], series[..., -half:]], -2)
 
 
+@functools.lru_cache(1)
+def _score_table(count: int) -> Tensor:
+    """The normal quantile of each zero-based rank, whole or half."""
+    ranks = torch.arange(2 * count, dtype=torch.float64, device="cpu") / 2
+    return torch.special.ndtri((ranks + 0.625) / (count + 0.25))
+
+
 def normal_scores(series: Tensor) -> Tensor:
     """Replace values by the normal quantiles of their pooled ranks; ties share their mean rank."""
     values = series.flatten(1)
@@ -43,12 +51,11 @@ def normal_scores(series: Tensor) -> Tensor:
     ascending = values.gather(1, order)
     opens = torch.ones_like(values, dtype=torch.bool)
     torch.ne(ascending[:, 1:], ascending[:, :-1], out=opens[:, 1:])
-    starts = np.flatnonzero(opens.numpy())
-    lengths = np.diff(starts, append=values.numel())
-    # Twice the mean zero-based rank of each run of ties indexes a table of half-integer ranks.
-    doubled = torch.from_numpy(np.repeat(2 * (starts % count) + lengths - 1, lengths))
-    table = torch.special.ndtri((torch.arange(2 * count, dtype=torch.float64) / 2 + 0.625) / (count + 0.25))
-    return torch.empty_like(values).scatter_(1, order, table.take(doubled).view_as(order)).view_as(series)
+    # A run of ties has the mean of its first and its last rank.
+    ranks = torch.arange(count, device="cpu")
+    first, from_end = ((marks * ranks).cummax(1).values for marks in (opens, opens.roll(-1, 1).flip(1)))
+    doubled = first + (count - 1) - from_end.flip(1)
+    return torch.empty_like(values).scatter_(1, order, _score_table(count).take(doubled)).view_as(series)
 
 
 def _variances(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -57,7 +57,7 @@ class Chains:
     def reevaluate(self) -> None:
         """Begin new transitions from the latest draws, under the engine's current density."""
         self.bind(self.state.point)
-        point = self.latent.density(self.state.point.position.clone())
+        point = self.latent(self.state.point.position.clone())
         self.engine.evaluations += len(point.position)
         self.state = self.kernel.resume(self.state, point, self.tuning, self._noise())
 

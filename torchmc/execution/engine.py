@@ -8,25 +8,33 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.execution.graphs import LatentDensity, compiled_tick
+from torchmc.execution.graphs import compiled_tick, owned, packed
 from torchmc.kernels import Kernel, Noise, Report, Tuning
 from torchmc.model.density import Density, PerformanceWarning
-from torchmc.trees import leaves, refill
+from torchmc.trees import each, leaves
 from torchmc_flows import Point
 
 # Work is in units of one eager operation's overhead (about two microseconds).
 _KERNEL_OPERATIONS = 130
+_UNTRACED_OPERATIONS = 2000
 _ELEMENTS_PER_OPERATION = 4000
+_COMPILED_OPERATIONS = 10  # The floor of a compiled tick.
 _FIRST_COMPILATION = 10_000_000
 _LATER_COMPILATION = 5_000_000
 
 _LONGEST_BLOCK = 256
-_BLOCK_ELEMENTS = 2**23
+_BLOCK_ELEMENTS = 2**19  # A block stays in the cache, and its memory is reused.
+_BATCH_ELEMENTS = 2**23
 
 
-def tick_work(latent: LatentDensity) -> float:
-    """The cost of an eager tick, nearly all of which compiling saves."""
-    return _KERNEL_OPERATIONS + latent.operations + latent.elements / _ELEMENTS_PER_OPERATION
+def tick_work(density: Density, compiled: bool = False) -> float:
+    """The cost of one tick on a latent density."""
+    arithmetic = density.elements / _ELEMENTS_PER_OPERATION
+    if density.key is None:
+        return _UNTRACED_OPERATIONS
+    if compiled:
+        return _COMPILED_OPERATIONS + density.operations / 20 + arithmetic
+    return _KERNEL_OPERATIONS + density.operations + 2 * arithmetic
 
 
 class Block(NamedTuple):
@@ -46,6 +54,9 @@ class Engine:
         self.generator = generator
         self.compile = compile
         self.evaluations = 0
+        # glibc keeps freed memory only up to twice the largest block that it has freed. Until it has seen
+        # a large one, every temporary is faulted in anew, which can take longer than computing it.
+        torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
         # By graph: the ticks run, and whether they are now compiled.
         self._ticks: Counter[str] = Counter()
         self._promoted: set[str] = set()
@@ -70,7 +81,7 @@ class Engine:
     def evaluate(self, position: Tensor, chains: int = 0) -> Point:
         """A large model is given no more positions at a time than there are `chains`."""
         self.evaluations += len(position)
-        size = max(chains or len(position), int(_BLOCK_ELEMENTS / (1 + self.density.elements)))
+        size = max(chains or len(position), int(_BATCH_ELEMENTS / (1 + self.density.elements)))
         return self.density.in_chunks(size)(position)
 
     def normal(self, *shape: int, like: Tensor) -> Tensor:
@@ -88,45 +99,42 @@ class Engine:
         return max(1, min(_LONGEST_BLOCK, _BLOCK_ELEMENTS // position.numel()))
 
     def run(
-        self, kernel: Kernel, state: Any, tuning: Tuning, latent: LatentDensity, ticks: int, expected: int = 0
+        self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, ticks: int, expected: int = 0
     ) -> tuple[Any, Block]:
         """Run `ticks` ticks, out of `expected` that this kernel and geometry still have to run."""
         noises = self.noise(kernel, state.point.position, ticks)
         compiled = self._compiled(kernel, state, tuning, latent, noises[0], expected)
-        points, reports = [], []
         with torch.inference_mode():
             if compiled:
-                fixed = [*tuning, *latent.density.constants]
-                flat = [t.contiguous() for t in leaves(state)]
-                for noise in noises:
-                    report, *flat = compiled(*noise, *flat, *fixed)
-                    points.append(Point(*flat[:3]))
-                    reports.append(report)
-                state = refill(state, flat)
+                state = each(owned, state)
+                rest = [*leaves(state), *tuning, *latent.constants]
+                rows = [compiled(*noise, *rest)[0] for noise in noises]
             else:
+                rows = []
                 for noise in noises:
-                    state, fields = kernel.tick(state, latent.density, tuning, noise)
-                    points.append(state.point)
-                    reports.append(torch.stack(fields, -1))
+                    state, report = kernel.tick(state, latent, tuning, noise)
+                    rows.append(packed(state.point, report))
         self.evaluations += ticks * len(state.point.position)
-        self._ticks[f"{kernel} {latent.density.key}"] += ticks
-        return state, Block(Point(*map(torch.stack, zip(*points, strict=True))), torch.stack(reports))
+        self._ticks[f"{kernel} {latent.key}"] += ticks
+        width = state.point.position.shape[1]
+        position, gradient, scalars = torch.stack(rows).tensor_split([width, 2 * width], -1)
+        return state, Block(Point(position, scalars[..., 0], gradient), scalars[..., 1:])
 
     def _compiled(
-        self, kernel: Kernel, state: Any, tuning: Tuning, latent: LatentDensity, noise: Noise, expected: int
+        self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, noise: Noise, expected: int
     ) -> Callable[..., Sequence[Tensor]] | None:
-        name = f"{kernel} {latent.density.key}"
-        if not self.compile or latent.density.key is None:
+        name = f"{kernel} {latent.key}"
+        if not self.compile or latent.key is None:
             return None
         if self.compile == "auto" and name not in self._promoted:
             # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that
             # has already run for long is likely to run as long again.
             cost = _LATER_COMPILATION if self._promoted else _FIRST_COMPILATION
-            if max(expected, self._ticks[name]) * tick_work(latent) < cost:
+            if max(expected, self._ticks[name]) * (tick_work(latent) - tick_work(latent, True)) < cost:
                 return None
         try:
             self._promoted.add(name)
-            return compiled_tick(kernel, latent.density, state, tuning, noise)
+            return compiled_tick(kernel, latent, state, tuning, noise)
         except Exception as cause:
             self.compile = False
             reason = str(cause).strip().partition("\n")[0]

@@ -1,87 +1,105 @@
 """The graphs that ticks run on: the density seen through a bijection, and whole compiled ticks."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmc.cache import Cache
-from torchmc.kernels import Kernel, Noise, Tuning
+from torchmc.kernels import Kernel, Noise, Report, Tuning
 from torchmc.model.density import Density, agree
 from torchmc.tracing import record, signature
-from torchmc.trees import leaves, refill, structure
-from torchmc_flows import Bijection, pull_back
+from torchmc.trees import each, leaves, refill, structure
+from torchmc_flows import Bijection, Point, pull_back
 
 _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # The cache key fixes every shape and stride.
     "cpp.min_chunk_size": 8192,  # Waking a second thread costs more than a shorter loop does.
 }
-_UNTRACED_OPERATIONS = 2000
+_SMALL_PRODUCT = 4096
 
-
-class LatentDensity(NamedTuple):
-    """A density in latent space, with the size of its graph: operations, and numbers written."""
-
-    density: Density
-    operations: int = 0
-    elements: int = 0
-
-
-_LATENT: Cache[LatentDensity] = Cache()
+_LATENT: Cache[Density] = Cache()
 _TICKS: Cache[Callable[..., Sequence[Tensor]]] = Cache()
 
 
-def latent_density(density: Density, geometry: Bijection, position: Tensor) -> LatentDensity:
+def latent_density(density: Density, geometry: Bijection, position: Tensor) -> Density:
     """`density` pulled back through `geometry`, for batches shaped like `position`."""
     if density.key is None:
-        return LatentDensity(
-            Density(lambda latent: pull_back(geometry.forward, density, latent)[1:]), _UNTRACED_OPERATIONS
-        )
+        return Density(lambda latent: pull_back(geometry.forward, density, latent)[1:])
 
     def evaluate(latent: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         model = replace(density, constants=tensors[: len(density.constants)])
         bijection = refill(geometry, tensors[len(density.constants) :])
         return pull_back(bijection.forward, model, latent)[1:]
 
-    def build() -> LatentDensity:
+    def build() -> Density:
         recording = record(evaluate, [position, *inputs])
-        latent = Density(recording.graph(), recording.constants, recording.key)
-        return LatentDensity(latent, len(recording.steps), recording.elements)
+        return Density.of(recording, recording.graph())
 
     inputs = [t.contiguous() for t in (*density.constants, *leaves(geometry))]
     key = density.key, structure(geometry), signature([position.contiguous(), *inputs])
     cached = _LATENT.get(key, build)
-    constants = (*inputs, *cached.density.constants)
-    return cached._replace(density=replace(cached.density, constants=constants))
+    return replace(cached, constants=(*inputs, *map(Tensor.contiguous, cached.constants)))
+
+
+def packed(point: Point, report: Report) -> Tensor:
+    """All that is kept of a tick, as one row a chain: position, gradient, log density and report."""
+    scalars = torch.stack([point.log_density, *report], -1)
+    return torch.cat([point.position, point.gradient, scalars], -1)
+
+
+def _small_product(left: Tensor, right: Tensor) -> Any:
+    """A call to BLAS costs more than a small product does, and splits the fused loop in two."""
+    return (
+        (left[:, :, None] * right).sum(1) if len(left) * right.numel() <= _SMALL_PRODUCT else NotImplemented
+    )
 
 
 def compiled_tick(
     kernel: Kernel, density: Density, state: Any, tuning: Tuning, noise: Noise
 ) -> Callable[..., Sequence[Tensor]]:
-    """Inductor's build of one tick, from the leaves of `(noise, state, tuning, constants)`.
+    """Inductor's build of one tick, from the contiguous leaves of `(noise, state, tuning, constants)`.
 
-    It returns the stacked report and then the new state's leaves. Raises if the build fails, or if it
-    disagrees with the eager tick.
+    It overwrites the state and returns the packed row. A state that it returned could have any strides,
+    which the next tick would misread. Raises if the build fails, or if it disagrees with the eager tick.
     """
     example = noise, state, tuning, density.constants
 
     def tick(*tensors: Tensor) -> list[Tensor]:
-        noise, state, tuning, constants = refill(example, tensors)
-        state, report = kernel.tick(state, replace(density, constants=constants), tuning, noise)
-        return [torch.stack(report, -1), *(t.contiguous() for t in leaves(state))]
+        noise, old, tuning, constants = refill(example, tensors)
+        new, report = kernel.tick(old, replace(density, constants=constants), tuning, noise)
+        row = packed(new.point, report)
+        for buffer, value in zip(leaves(old), [t.clone() for t in leaves(new)], strict=True):
+            buffer.copy_(value)
+        return [row]
+
+    def inputs() -> list[Any]:
+        return leaves(each(owned, example))
+
+    def three_ticks(function: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+        tensors = inputs()
+        rows = [function(*tensors)[0] for _ in range(3)]
+        parts = [part for row in rows for part in row.tensor_split([width, 2 * width, 2 * width + 1], -1)]
+        return parts + leaves(refill(example, tensors)[1])
 
     def build() -> Callable[..., Sequence[Tensor]]:
         from torch import _inductor  # These imports take a second that an eager run should not pay.
         from torch.fx.experimental.proxy_tensor import make_fx
 
         with torch.inference_mode(False), torch.no_grad():
-            inputs: list[Any] = [t.clone(memory_format=torch.contiguous_format) for t in leaves(example)]
-            compiled = _inductor.compile(make_fx(tick)(*inputs), inputs, _INDUCTOR_OPTIONS)
-            if not agree(compiled(*inputs), tick(*inputs)):
+            decompositions: Any = {torch.ops.aten.mm.default: _small_product}
+            graph = make_fx(tick, decompositions, "fake", _allow_non_fake_inputs=True)(*inputs())
+            compiled = _inductor.compile(graph, inputs(), _INDUCTOR_OPTIONS)
+            if not agree(three_ticks(compiled), three_ticks(tick)):
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return compiled
 
-    key: Hashable = kernel, density.key
-    return _TICKS.get(key, build)
+    width = noise.normal.shape[1]
+    return _TICKS.get((kernel, density.key), build)
+
+
+def owned(tensor: Tensor) -> Tensor:
+    """A copy that a compiled tick may overwrite."""
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -32,13 +32,19 @@ class PerformanceWarning(UserWarning):
 class Density:
     """`function(positions [n, d], *constants)` gives log densities and gradients.
 
-    `key` names the function's graph, and is None when it has none. One position writes `elements` numbers.
+    `key` names the function's graph, and is None when it has none. When recorded, it took
+    `operations` steps that wrote `elements` numbers.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
     constants: tuple[Tensor, ...] = ()
     key: str | None = None
+    operations: int = 0
     elements: float = math.inf
+
+    @classmethod
+    def of(cls, recording: Recording, function: Callable[..., tuple[Tensor, ...]]) -> "Density":
+        return cls(function, recording.constants, recording.key, len(recording.steps), recording.elements)
 
     def __call__(self, position: Tensor) -> Point:
         log_density, gradient = self.function(position, *self.constants)
@@ -130,7 +136,7 @@ class Model(NamedTuple):
         """Record the density at one point and batch the recording with `vmap`."""
         recording = record(self.value_and_gradient, [position])
         function = _BATCHED.get(recording.key, lambda: _batch(recording))
-        return Density(function, recording.constants, recording.key, recording.elements)
+        return Density.of(recording, function)
 
     def untraced(self) -> Density:
         return Density(self.all_at_once if self.batched else self.one_by_one)

@@ -27,8 +27,10 @@ _NORMAL_BEND = 0.1
 _FLOW_WINDOW = 128
 _FLOW_ATTEMPTS = 4
 _FLOW_POINTS = 512
-_FIRST_FLOW_MARGIN = 0.8  # A flow makes every tick dearer.
-_FLOW_FIT_WORK = 2000  # For each coordinate, in eager operations.
+_CLEAR_GAIN = 0.7  # A flow or a tree makes every tick dearer, and short windows are noisy.
+# In eager operations: a fit's overhead, and its work for each coordinate.
+_FLOW_FIT_WORK = 80_000
+_FLOW_COORDINATE_WORK = 4000
 _TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
 WATCHED = 256
@@ -88,7 +90,10 @@ def _against_flow(trial: Trial, ess: float) -> str:
         return f"an effective draw takes only {trial.cost:.1f} gradients"
     if trial.bend < _NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
         return "the posterior is close to normal"
-    if trial.cost * ess / len(position) * tick_work(trial.chains.latent) < _FLOW_FIT_WORK * position.shape[1]:
+    work = (
+        trial.cost * ess / len(position) * tick_work(trial.chains.latent, trial.chains.engine.compile is True)
+    )
+    if work < _FLOW_FIT_WORK + _FLOW_COORDINATE_WORK * position.shape[1]:
         return "fitting one would take longer than sampling without"
     return ""
 
@@ -109,8 +114,8 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: flo
         if allowance.left < FIRST_WINDOW and not forced:
             break
         trial = _flow_trial(best, flow, allowance)
-        failures += _burden(trial) > 0.7 * _burden(best)
-        if forced or _burden(trial) < _burden(best) * (_FIRST_FLOW_MARGIN if best is linear else 1):
+        failures += _burden(trial) > _CLEAR_GAIN * _burden(best)
+        if forced or _burden(trial) < _burden(best) * (_CLEAR_GAIN if best is linear else 1):
             best = trial
         _lengthen(best, allowance, 2 * best.window)
         if failures == 2 or (failures and best.settled) or _against_flow(best, ess):
@@ -130,7 +135,7 @@ def _choose_kernel(best: Trial, allowance: Allowance) -> tuple[Trial, str]:
     rival = Trial(best.chains.engine, WALNUTS(), best.linear, best.flow, best.seen(FIRST_WINDOW))
     rival.chains.step = min(best.chains.step, rival.chains.kernel.longest_step)
     rival.advance(allowance, best.window)
-    if rival.cost < 0.7 * best.cost:
+    if rival.cost < _CLEAR_GAIN * best.cost:
         return rival, f"WALNUTS: {rival.cost:.1f}, against GHMC's {cost}"
     return best, f"GHMC: {cost}, against {rival.cost:.1f} for WALNUTS"
 
@@ -172,6 +177,11 @@ def warm_up(
 
 
 def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
+    if len(trial.linear.stretch) < len(trial.linear.scale):
+        # The map is final, so the columns that kept its shape fixed need no longer be multiplied by.
+        trial.linear = trial.linear.trimmed()
+        trial.chains.geometry = trial.geometry
+        trial.chains.bind(trial.chains.state.point)
     watched = trial.misfit.topk(min(WATCHED, len(trial.misfit))).indices.sort().values
     cost = min(trial.cost, max(1, trial.window))
     choices = {"linear map": _describe(trial.linear)} | {

@@ -22,6 +22,8 @@ _UPDATES_PER_WINDOW = 8
 _FIT_SLICES = 128
 _SETTLED_TIMES = 6  # Autocorrelation times in a window.
 _SETTLED_STEP_CHANGE = 0.2
+_DIFFUSIVE_COST = 30.0
+_LONGEST_COHERENCE = 3.0  # In crossing times.
 
 
 def misfit(latent: Point) -> Tensor:
@@ -113,11 +115,23 @@ class Trial:
         if len(latent.position) >= 2 * FEWEST_DRAWS:
             effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())
             self.cost = max(1, every * latent.log_density.numel() / effective)
-            chains.coherence = max(1.0, _widest_scale(latent.position))
+            chains.coherence = self._coherence(latent, effective)
             self.bend = bend(latent)
             improved = self._refit(latent, walled)
             steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
             self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
+
+    def _coherence(self, latent: Point, effective: float) -> float:
+        """How long momentum should last, given the `effective` draws of the slowest coordinate.
+
+        For a normal target, it is the time to cross the widest direction. A slow coordinate of any other
+        diffuses faster the longer momentum lasts, until the energy, which only refreshing moves, is slowest.
+        """
+        crossing = max(1.0, _widest_scale(latent.position))
+        if self.cost < _DIFFUSIVE_COST:
+            return crossing
+        lead = float(by_coordinate(_least_ess, latent.log_density[..., None]).nan_to_num(1)) / effective
+        return min(max(crossing, self.chains.coherence * lead**0.5), _LONGEST_COHERENCE * crossing)
 
     def _refit(self, latent: Point, walled: bool) -> bool:
         """Refit the linear map and restart stragglers; say whether that changed much."""
