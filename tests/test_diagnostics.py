@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import arviz
 import numpy as np
 import pytest
 import torch
 
 from torchmc.diagnostics import mixing, verdict
-from torchmc.execution.collector import Collector
 from torchmc.execution.engine import Block
 from torchmc.kernels import Report
+from torchmc.model.layout import Layout
+from torchmc.sampling.collector import Collector
+from torchmc.sampling.selection import Selection
 from torchmc_flows import Linear, Point
 
 
@@ -51,13 +55,15 @@ def test_nested_rhat_of_a_worked_example():
 
 
 def test_a_missing_tail_is_named_and_healthy_draws_raise_no_alarm(generator):
-    names = [f"x[{i}]" for i in range(200)]
+    def alarms(values, score):
+        return verdict.unexplored_tails(values, score, verdict.Coordinates([values], "x[{}]".format))
+
     draws = torch.randn(250, 16, 200, generator=generator, dtype=torch.float64)
-    assert verdict.unexplored_tails(draws, -draws, draws, names) == []
+    assert alarms(draws, -draws) == []
     cauchy = torch.empty_like(draws).cauchy_(generator=generator)
-    assert verdict.unexplored_tails(cauchy, -2 * cauchy / (1 + cauchy**2), cauchy, names) == []
+    assert alarms(cauchy, -2 * cauchy / (1 + cauchy**2)) == []
     draws[..., 7] = torch.special.ndtri(0.05 + 0.95 * torch.special.ndtr(draws[..., 7]))
-    (sentence,) = verdict.unexplored_tails(draws, -draws, draws, names)
+    (sentence,) = alarms(draws, -draws)
     assert "tail of x[7]" in sentence
 
 
@@ -65,14 +71,15 @@ def test_the_collector_keeps_each_chains_first_draws_whatever_its_pace(generator
     finished = torch.rand(90, 3, generator=generator) < torch.tensor([1.0, 0.5, 0.3])
     counts = finished.cumsum(0).float()[..., None]
     identity = Linear.diagonal(torch.zeros(1), torch.ones(1))
-    collector = Collector(counts[0], identity, torch.arange(1), thin=2, skip=2)
+    chains = SimpleNamespace(geometry=identity, state=SimpleNamespace(point=Point(counts[0], None, None)))
+    tuned = SimpleNamespace(chains=chains, watched=torch.arange(1))
+    collector = Collector(tuned, Selection(Layout(torch.zeros(1), None), None), "cpu", thin=2, skip=2)
     for done, count in zip(finished.split(7), counts.split(7), strict=True):
-        collector.add(
-            Block([Point(c, c[:, 0], c) for c in count], Report(*[done.float()] * len(Report._fields)))
-        )
+        reports = done.float()[..., None].expand(-1, -1, len(Report._fields))
+        collector.add(Block(Point(count, count[..., 0], count), reports))
     assert collector.complete == int(counts[-1].min()) // 2 - 2
-    assert collector.first(4).position[..., 0].T.tolist() == [[6, 8, 10, 12]] * 3
-    assert collector.first(4).totals.finished.unique().tolist() == [2]
+    assert torch.cat(collector.columns(4))[..., 0].T.tolist() == [[6, 8, 10, 12]] * 3
+    assert collector.notes(4).totals.finished.unique().tolist() == [2]
     collector.halve()
-    assert collector.first(3).position[..., 0].T.tolist() == [[8, 12, 16]] * 3
-    assert collector.first(3).ticks[:, 0].tolist() == [4, 4, 4]
+    assert torch.cat(collector.columns(3))[..., 0].T.tolist() == [[8, 12, 16]] * 3
+    assert collector.notes(3).ticks[:, 0].tolist() == [4, 4, 4]
