@@ -28,6 +28,8 @@ _OVERDISPERSION = 2.5
 _WIDENED = 2
 _HUBS = 8
 _FURTHEST = 6.0
+_PROBING = 0.7  # A normal exceeds it a quarter of the time.
+_REACH = 2.0
 _IMPLAUSIBLE = 20.0
 # Fisher divergences of the worst coordinate.
 _EXACT = 1e-8
@@ -73,8 +75,13 @@ def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
     hubs = iaf.places[busiest_parents(hierarchy, _HUBS).to(like.device)]
     widened[:, hubs] = dice[:, hubs] > 0
     latent = torch.where(widened, _OVERDISPERSION * noise, noise).clamp(-_FURTHEST, _FURTHEST)
-    position, log_det = fit.geometry.forward(latent)
-    point = engine.evaluate(position, like.shape[1])
+    warped, warp_log_det = Composed(fit.linear, fit.flow.inner).forward(latent)
+    # Poor conditionals in a neck make the warp's tail too light, and a light tail sends no draw deep enough
+    # to mend them. Some draws therefore go further than the warp would take them.
+    centre = warped[:, hubs].median(0).values
+    warped[:, hubs] = centre + (warped[:, hubs] - centre) * torch.where(dice[:, hubs] > _PROBING, _REACH, 1)
+    position, log_det = iaf.forward(warped)
+    point, log_det = engine.evaluate(position, like.shape[1]), log_det + warp_log_det
     log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
     kept = (log_ratio > log_ratio.median() - _IMPLAUSIBLE) & point.gradient.isfinite().all(-1)
     return each(lambda t: t[kept], point)

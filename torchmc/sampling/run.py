@@ -20,7 +20,7 @@ _SHORTEST_BLOCK = 8
 # A run may give up after this share of its budget, if it is on course to overrun it threefold.
 _EARLIEST_SURRENDER = 0.05
 _HOPELESS_OVERRUN = 3.0
-_LABOURING = 3.0
+_LABOURING = 1.5
 _RETUNING_GRADIENTS = 15_000
 _SAVED = "planned", "projected_transitions", "ticks", "done", "retunings", "patience"
 
@@ -65,7 +65,7 @@ class Run:
 
     @property
     def wants_retuning(self) -> bool:
-        """Whether the run is on course to cost several times what warmup foresaw."""
+        """Whether the run is on course to cost much more than warmup foresaw."""
         projected = self.gradients * self.projected_transitions / max(1, self.collector.slowest)
         foreseen = self.tuned.cost * self._ess_needed
         return (
