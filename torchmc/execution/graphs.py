@@ -16,7 +16,7 @@ from torchmc_flows import Bijection, Point, pull_back
 
 _INDUCTOR_OPTIONS = {
     "size_asserts": False,  # The cache key fixes every shape and stride.
-    "cpp.min_chunk_size": 8192,  # Waking a second thread costs more than a shorter loop does.
+    "cpp.min_chunk_size": 1024,  # Waking a second thread costs more than a shorter loop does.
 }
 _SMALL_PRODUCT = 4096
 
