@@ -14,6 +14,7 @@ from torchmc_flows import Linear, Point
 
 _DENSE_LIMIT = 256
 _LOW_RANK = 32
+_POWER_ITERATIONS = 2
 _RIDGE = 1e-9
 # With this many points a dimension, a dense fit cannot overfit enough to matter.
 _AMPLE_POINTS = 24
@@ -82,17 +83,26 @@ def _typical(gradient: Tensor, previous: Linear) -> Tensor:
     return (_OUTLIER * size.median() / size).nan_to_num(1).clamp(1e-30, 1)
 
 
+def _misfit_span(sample: _Sample, count: int) -> Tensor:
+    """Orthonormal columns `[d, count]` for the directions that hold most of the Fisher divergence.
+
+    Positions and scores each vary in every direction, but their sum varies only where `S` is not the
+    identity. Far fewer points than dimensions therefore find those directions.
+    """
+    residual = sample.position + sample.gradient
+    mixtures = residual @ residual[:: len(residual) // count][:count].T
+    for _ in range(_POWER_ITERATIONS):
+        mixtures = residual @ (residual.T @ torch.linalg.qr(mixtures).Q)
+    return torch.linalg.qr(residual.T @ torch.linalg.qr(mixtures).Q).Q
+
+
 def _directions(sample: _Sample) -> tuple[Tensor, Tensor]:
     """The eigenvectors and eigenvalues of `S`, those furthest from one first."""
     position, gradient = sample
-    span = None
-    if 2 * len(position) < position.shape[1]:
-        # Outside the span of the data, S is the identity.
-        rows = torch.cat(sample)
-        sizes, mixtures = torch.linalg.eigh(rows @ rows.T)
-        real = sizes > 1e-10 * sizes[-1]
-        span = (mixtures[:, real] / sizes[real].sqrt()).T
-        position, gradient = (mixtures[:, real] * sizes[real].sqrt()).chunk(2)
+    (count, size), span = position.shape, None
+    if size > _DENSE_LIMIT or 2 * count < size:
+        span = _misfit_span(sample, min(columns_for(size), count // 2))
+        position, gradient = position @ span, gradient @ span
     ridge = _RIDGE * torch.eye(position.shape[1], dtype=position.dtype)
     factor = torch.linalg.cholesky(gradient.T @ gradient + ridge * (1 + gradient.square().mean(1).sum()))
     middle = factor.T @ (position.T @ position + ridge * (1 + position.square().mean(1).sum())) @ factor
@@ -100,8 +110,8 @@ def _directions(sample: _Sample) -> tuple[Tensor, Tensor]:
     root = torch.linalg.solve_triangular(factor.T, vectors * values.clamp_min(1e-30) ** 0.25, upper=True)
     variances, basis = torch.linalg.eigh(root @ root.T)
     variances = variances.clamp(1e-12, 1e12)
-    order = variances.log().abs().argsort(descending=True)[: columns_for(sample.position.shape[1])]
-    return basis[:, order] if span is None else rows.T @ (span.T @ basis[:, order]), variances[order]
+    order = variances.log().abs().argsort(descending=True)
+    return basis[:, order] if span is None else span @ basis[:, order], variances[order]
 
 
 def _supported_rank(sample: _Sample, chains: int) -> int:

@@ -6,7 +6,7 @@ Every function takes host tensors `[series, chain, draw]` and treats all series 
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -37,25 +37,32 @@ def split(series: Tensor) -> Tensor:
 
 
 @functools.lru_cache(1)
-def _score_table(count: int) -> Tensor:
+def _score_table(count: int) -> np.ndarray:
     """The normal quantile of each zero-based rank, whole or half."""
     ranks = torch.arange(2 * count, dtype=torch.float64, device="cpu") / 2
-    return torch.special.ndtri((ranks + 0.625) / (count + 0.25))
+    return torch.special.ndtri((ranks + 0.625) / (count + 0.25)).numpy()
 
 
-def normal_scores(series: Tensor) -> Tensor:
-    """Replace values by the normal quantiles of their pooled ranks; ties share their mean rank."""
-    values = series.flatten(1)
-    count = values.shape[1]
-    order = torch.from_numpy(np.argsort(values.numpy()))  # NumPy sorts several times faster on a CPU.
-    ascending = values.gather(1, order)
-    opens = torch.ones_like(values, dtype=torch.bool)
-    torch.ne(ascending[:, 1:], ascending[:, :-1], out=opens[:, 1:])
-    # A run of ties has the mean of its first and its last rank.
-    ranks = torch.arange(count, device="cpu")
-    first, from_end = ((marks * ranks).cummax(1).values for marks in (opens, opens.roll(-1, 1).flip(1)))
-    doubled = first + (count - 1) - from_end.flip(1)
-    return torch.empty_like(values).scatter_(1, order, _score_table(count).take(doubled)).view_as(series)
+def _sort(values: Tensor, kind: Literal["quicksort", "stable"]) -> tuple[Tensor, Tensor]:
+    order = torch.from_numpy(np.argsort(values.numpy(), kind=kind))  # Several times faster than torch's.
+    return values.gather(1, order), order
+
+
+def _normal_scores(ascending: Tensor, order: Tensor) -> Tensor:
+    """The normal quantiles of sorted rows' ranks, back in their first `order`; ties share their mean rank."""
+    values, count = ascending.numpy(), ascending.shape[1]
+    opens = np.ones(values.shape, dtype=bool)
+    np.not_equal(values[:, 1:], values[:, :-1], out=opens[:, 1:])
+    firsts = np.flatnonzero(opens)
+    ties = np.diff(firsts, append=values.size)
+    scores = _score_table(count).take(2 * (firsts % count) + ties - 1).repeat(ties)
+    return torch.empty_like(ascending).scatter_(1, order, torch.from_numpy(scores).view_as(order))
+
+
+def _folded_scores(ascending: Tensor, order: Tensor, centre: Tensor) -> Tensor:
+    """The normal scores of the distances from `centre`. They fall and then rise, so a merge sorts them."""
+    distances, merged = _sort((ascending - centre[:, None]).abs(), "stable")
+    return _normal_scores(distances, order.gather(1, merged))
 
 
 def _variances(series: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,12 +109,14 @@ def ess(halves: Tensor) -> Tensor:
     return torch.where(pooled > 0, size / time.clamp_min(1 / math.log10(size)), size)
 
 
+def _sorted_quantiles(ascending: Tensor, levels: list[float]) -> Tensor:
+    place = torch.tensor(levels, dtype=ascending.dtype, device="cpu") * (ascending.shape[1] - 1)
+    return ascending.T[place.floor().long()].lerp(ascending.T[place.ceil().long()], place.frac()[:, None])
+
+
 def quantiles(series: Tensor, levels: list[float]) -> Tensor:
     """Pooled quantiles, as `[level, series, 1, 1]`."""
-    ascending = torch.from_numpy(np.sort(series.flatten(1).numpy())).T
-    place = torch.tensor(levels, dtype=series.dtype) * (len(ascending) - 1)
-    below, above = ascending[place.floor().long()], ascending[place.ceil().long()]
-    return below.lerp(above, place.frac()[:, None])[..., None, None]
+    return _sorted_quantiles(torch.from_numpy(np.sort(series.flatten(1).numpy())), levels)[..., None, None]
 
 
 def standard_error(series: Tensor) -> Tensor:
@@ -128,9 +137,12 @@ def mixing(series: Tensor, superchains: int = 0) -> Mixing:
     """With `superchains`, R-hat is the nested one, which suits many short chains."""
     halves = split(series)
     low, high = quantiles(series, [0.05, 0.95])
-    scores = normal_scores(halves)
-    folded = normal_scores((halves - quantiles(halves, [0.5])[0]).abs())
-    spread = normal_scores((halves - series.mean((1, 2), keepdim=True)).abs())
+    ascending, order = _sort(halves.flatten(1), "quicksort")
+    scores = _normal_scores(ascending, order).view_as(halves)
+    folded, spread = (
+        _folded_scores(ascending, order, centre).view_as(halves)
+        for centre in (_sorted_quantiles(ascending, [0.5])[0], series.mean((1, 2)))
+    )
     sizes = ess(torch.cat([scores, spread, (halves <= low).double(), (halves <= high).double()])).view(4, -1)
     both = torch.cat([scores, folded])
     ratios = nested_rhat(torch.cat(both.chunk(2, 1), -1), superchains) if superchains else rhat(both)

@@ -8,6 +8,7 @@ when those few have passed.
 import functools
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -68,6 +69,15 @@ class Monitor:
         measured = each(lambda t: t.nan_to_num(1), measured)
         effective = torch.minimum(measured.bulk, measured.spread).min()
         self.status = f"ESS {effective:.0f}, R-hat {measured.rhat.max():.3f}"
+
+
+def draws_for_rhat(time: float, chains: int, columns: int) -> float:
+    """About when the worst of so many R-hats should pass, at an autocorrelation time of `time`.
+
+    The variance between half chains is chi-square, whose quantile is Wilson and Hilferty's.
+    """
+    luck = NormalDist().inv_cdf(1 - 1 / (2 * columns + 1)) * (2 / 9 / (2 * chains - 1)) ** 0.5
+    return 2 * ((1 + luck) ** 3 * time - 1) / (RHAT_LIMIT**2 - 1)
 
 
 def next_plan(draws: int, growth: float) -> int:

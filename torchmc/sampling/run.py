@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchmc.diagnostics.monitor import ESS_PER_CHAIN, FEWEST_DRAWS, Monitor, next_plan
+from torchmc.diagnostics.monitor import ESS_PER_CHAIN, FEWEST_DRAWS, Monitor, draws_for_rhat, next_plan
 from torchmc.options import Request
 from torchmc.progress import Progress
 from torchmc.sampling.collector import Collector
@@ -43,7 +43,8 @@ class Run:
         self.collector = Collector(tuned, selection, request.device or position.device, thin, skip)
         self.monitor = Monitor(request.ess, superchains)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
-        first_look = min(0.7 * request.ess * time / len(position), affordable)
+        settling = 0 if superchains else draws_for_rhat(max(1, 0.7 * time), len(position), selection.width)
+        first_look = min(max(0.7 * request.ess * time / len(position), settling), affordable)
         self.planned = request.draws or max(FEWEST_DRAWS, math.ceil(first_look / thin))
         self.projected_transitions = float((self.planned + skip) * thin)
         self._ess_needed = max(request.ess, ESS_PER_CHAIN * len(position))

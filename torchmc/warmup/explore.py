@@ -52,7 +52,7 @@ def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
     limit = min(_MOST_TICKS, allowance.left * 0.4)
     while calm < 2 and evidence.now < limit:
         ticks = int(max(_SHORTEST_WINDOW, 48 / chain_count, evidence.now / 5))
-        latent, _, walled = allowance.run(chains, "exploring", ticks, ticks)
+        latent, _, _, walled = allowance.run(chains, "exploring", ticks, ticks)
         points = to_model(linear, latent)
         point = each(lambda t: t[-1], points)
         evidence.add(points, ticks)

@@ -20,6 +20,7 @@ from torchmc_flows import Bijection, Composed, Linear, Point, to_latent, to_mode
 FIRST_WINDOW = 32
 _UPDATES_PER_WINDOW = 8
 _FIT_SLICES = 128
+_TRACED = 512
 _SETTLED_TIMES = 6  # Autocorrelation times in a window.
 _SETTLED_STEP_CHANGE = 0.2
 _DIFFUSIVE_COST = 30.0
@@ -108,21 +109,23 @@ class Trial:
             transitions.append(finished)
 
         phase = "tuning" if self.flow is None else "tuning with a flow"
-        latent, every, walled = allowance.run(
-            chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe
+        traced = self.misfit.topk(min(_TRACED, len(self.misfit))).indices
+        latent, traces, every, walled = allowance.run(
+            chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe, traced
         )
         self.ticks_per_transition = ticks / max(1, sum(transitions))
         if len(latent.position) >= 2 * FEWEST_DRAWS:
-            effective = float(by_coordinate(_least_ess, latent.position).nan_to_num(1).min())
-            self.cost = max(1, every * latent.log_density.numel() / effective)
-            chains.coherence = self._coherence(latent, effective)
+            sizes = by_coordinate(_least_ess, traces).nan_to_num(1)
+            effective = float(sizes[:-1].min())
+            self.cost = max(1, every * traces[..., 0].numel() / effective)
+            chains.coherence = self._coherence(latent, float(sizes[-1]) / effective)
             self.bend = bend(latent)
             improved = self._refit(latent, walled)
             steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
             self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
 
-    def _coherence(self, latent: Point, effective: float) -> float:
-        """How long momentum should last, given the `effective` draws of the slowest coordinate.
+    def _coherence(self, latent: Point, lead: float) -> float:
+        """How long momentum should last. `lead` is the ESS of the log density over the least of all.
 
         For a normal target, it is the time to cross the widest direction. A slow coordinate of any other
         diffuses faster the longer momentum lasts, until the energy, which only refreshing moves, is slowest.
@@ -130,7 +133,6 @@ class Trial:
         crossing = max(1.0, _widest_scale(latent.position))
         if self.cost < _DIFFUSIVE_COST:
             return crossing
-        lead = float(by_coordinate(_least_ess, latent.log_density[..., None]).nan_to_num(1)) / effective
         return min(max(crossing, self.chains.coherence * lead**0.5), _LONGEST_COHERENCE * crossing)
 
     def _refit(self, latent: Point, walled: bool) -> bool:

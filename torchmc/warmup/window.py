@@ -20,13 +20,18 @@ _WINDOW_ELEMENTS = 2**24
 
 def most_slices(position: Tensor, wanted: int = _MOST_SLICES) -> int:
     """How many snapshots of all the chains to hold at once."""
-    return max(8, min(wanted, _WINDOW_ELEMENTS // position.numel()))
+    return max(8, min(wanted, _WINDOW_ELEMENTS // max(1, position.numel())))
 
 
 class Window(NamedTuple):
-    """Snapshots `[time, chain, d]`, the ticks between them, and whether chains keep meeting an edge."""
+    """Snapshots `[time, chain, d]`, and whether the chains keep meeting an edge.
+
+    `traces` `[time, chain, k + 1]` follow some coordinates and the log density, `every` ticks apart. In many
+    dimensions, the snapshots that fit in memory are too few to show how fast the chains mix.
+    """
 
     latent: Point
+    traces: Tensor
     every: int
     walled: bool
 
@@ -45,22 +50,23 @@ class Allowance:
         ticks: int,
         block: int,
         observe: Callable[[Report], None] = lambda _: None,
+        traced: Tensor | slice = slice(0),
     ) -> Window:
         """Run `ticks` ticks and `observe` each block."""
         position = chains.state.point.position
         ticks = int(max(1, min(ticks, self.left)))
-        every, block = (
-            math.ceil(ticks / most_slices(position)),
-            min(block, chains.engine.longest_block(position)),
-        )
-        snapshots, blocked = [], 0.0
+        apart, every = (math.ceil(ticks / most_slices(t)) for t in (position, position[:, traced]))
+        block = min(block, chains.engine.longest_block(position))
+        snapshots, traces, blocked = [], [], 0.0
         for done in range(0, ticks, block):
             ran = chains.advance(min(block, ticks - done), ticks - done)
-            report, first = ran.report, (ticks - 1 - done) % every
-            snapshots.append([t if every == 1 else t[first::every].clone() for t in ran.points])
+            report, later = ran.report, ticks - 1 - done
+            snapshots.append([t if apart == 1 else t[later % apart :: apart].clone() for t in ran.points])
+            path, height, _ = (t[later % every :: every] for t in ran.points)
+            traces.append(torch.cat([path[..., traced], height[..., None]], -1))
             blocked += float(report.blocked.sum())
             observe(report)
             self.progress.warmup(phase, chains.engine.evaluations)
         self.left -= ticks
         latent = Point(*map(torch.cat, zip(*snapshots, strict=True)))
-        return Window(latent, every, blocked > _WALLED_SHARE * ticks * len(position))
+        return Window(latent, torch.cat(traces), every, blocked > _WALLED_SHARE * ticks * len(position))
