@@ -77,7 +77,8 @@ def main() -> None:
     for name, dtype in rows:
         converged, error, rhat, ess, spent = np.array(list(itertools.islice(outcomes, given.seeds))).T
         passed &= converged.all() and not (error > LIMIT).any()
-        figures = f"{error.max():.1f}", f"{rhat.max():.4f}", f"{ess.min():,.0f}", f"{np.median(spent):,.0f}"
+        largest = f"{error.max():.1f}" if name in STARRED else "no reference"
+        figures = largest, f"{rhat.max():.4f}", f"{ess.min():,.0f}", f"{np.median(spent):,.0f}"
         study.print_row(name, dtype, f"{converged.sum():.0f}/{given.seeds}", *figures)
     sys.exit(not passed)
 

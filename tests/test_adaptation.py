@@ -51,6 +51,15 @@ def test_dominant_directions_get_a_low_rank_map_and_independent_coordinates_none
     assert misfit(linear, normal_points(root, noise[1])) < 1
 
 
+def test_wide_directions_are_found_from_far_fewer_points_than_dimensions(generator):
+    directions = torch.linalg.qr(torch.randn(5000, 3, generator=generator, dtype=torch.float64)).Q
+    noise = torch.randn(10, 16, 5000, generator=generator, dtype=torch.float64)
+    along = noise @ directions @ directions.T
+    linear = fitted(Point(noise + 9 * along, noise[..., 0], 0.9 * along - noise), rounds=8)
+    torch.testing.assert_close(linear.stretch[:3], torch.full((3,), 10.0).double(), rtol=0.02, atol=0)
+    assert torch.linalg.svdvals(directions.T @ linear.basis[:, :3]).min() > 0.999
+
+
 @pytest.mark.parametrize("value", [0.0, math.nan, math.inf])
 def test_degenerate_evidence_keeps_a_usable_map(value):
     flat = torch.full((4, 16, 3), value, dtype=torch.float64)

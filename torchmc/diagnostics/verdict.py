@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchmc.diagnostics.mixing import Mixing, by_coordinate, ess, split
-from torchmc.diagnostics.monitor import RHAT_LIMIT
+from torchmc.diagnostics.monitor import FEWEST_DRAWS, RHAT_LIMIT
 
 # Flagged draws, as a share of the effective draws, above which they could move an estimate.
 _TOLERATED_FAILURES = 0.002
@@ -23,7 +23,8 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
     effective = float(min(measured.bulk, measured.spread, measured.tail))
     figures = f"R-hat {measured.rhat:.3f}, {effective:.0f} effective draws"
     alone = ess(split(series[:, None]))
-    if measured.rhat > _SEPARATED_RHAT and alone.median() > min(20, series.shape[1] / 3):
+    separated = measured.rhat > _SEPARATED_RHAT and series.shape[1] >= FEWEST_DRAWS  # Or it may be chance.
+    if separated and alone.median() > min(20, series.shape[1] / 3):
         means = series.mean(1)
         return (
             f"The chains disagree about {name} ({figures}) though each mixes well alone. They sit in "
@@ -33,7 +34,7 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
         )
     early = series[:, : max(2, series.shape[1] // 8)]
     widening = (series.amax(1) - series.amin(1)).median() > 2.2 * (early.amax(1) - early.amin(1)).median()
-    if measured.rhat > _SEPARATED_RHAT and widening:
+    if separated and widening:
         return (
             f"{name} drifts without settling ({figures}). The posterior may be improper in that direction: "
             "give it a proper prior. If it has one, reparameterise or raise max_gradients."
