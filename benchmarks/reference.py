@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     gradients: int
 
 
-def _moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean and variance of draws [chain, draw], and their standard errors."""
     series = values, (values - values.mean()) ** 2
     return np.array([s.mean() for s in series]), np.array(
@@ -45,7 +45,7 @@ def _compare(job: tuple[str, Path, str, dict[str, Any]]) -> Outcome:
     if name in STARRED:
         reference = target.reference()
         for key, values in target.reported(draws).items():
-            (ours, our_error), (theirs, their_error) = _moments(values), _moments(reference[key])
+            (ours, our_error), (theirs, their_error) = moments(values), moments(reference[key])
             errors.append(np.abs(ours - theirs) / np.hypot(our_error, their_error))
     free = target.unconstrain(draws)
     error = float(np.max(errors)) if errors else np.nan

@@ -3,7 +3,7 @@ import torch
 from torch import _inductor
 
 import torchmc
-from tests.checks import assert_moments, sample, standard_normal
+from tests.checks import assert_mean, assert_moments, sample, standard_normal
 from torchmc.execution import engine, graphs
 
 
@@ -83,3 +83,11 @@ def test_a_miscompiled_tick_is_not_used(compilations, monkeypatch):
     monkeypatch.setattr(_inductor, "compile", miscompile)
     with pytest.warns(torchmc.PerformanceWarning, match="other values than the eager"):
         assert_moments(sample(standard_normal, torch.zeros(4), compile=True).draws, 0, 1)
+
+
+def test_a_start_so_far_out_that_rounding_decides_its_first_ticks_still_compiles():
+    years = torch.linspace(3950, 4010, 60)
+    result = sample(
+        lambda x: standard_normal(x[0] + x[1] * years - years.sin()), torch.zeros(2), compile=True
+    )
+    assert_mean(result.draws @ torch.tensor([1, years.mean()]), years.sin().mean())

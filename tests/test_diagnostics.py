@@ -72,8 +72,8 @@ def test_the_collector_keeps_each_chains_first_draws_whatever_its_pace(generator
     counts = finished.cumsum(0).float()[..., None]
     identity = Linear.diagonal(torch.zeros(1), torch.ones(1))
     chains = SimpleNamespace(geometry=identity, state=SimpleNamespace(point=Point(counts[0], None, None)))
-    tuned = SimpleNamespace(chains=chains, watched=torch.arange(1))
-    collector = Collector(tuned, Selection(Layout(torch.zeros(1), None), None), "cpu", thin=2, skip=2)
+    selection = Selection(Layout(torch.zeros(1), None), None)
+    collector = Collector(chains, torch.arange(1), selection, "cpu", thin=2, skip=2)
     for done, count in zip(finished.split(7), counts.split(7), strict=True):
         reports = done.float()[..., None].expand(-1, -1, len(Report._fields))
         collector.add(Block(Point(count, count[..., 0], count), reports))

@@ -1,6 +1,7 @@
 """Every example, and the Python blocks of every page, run as written."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,12 +16,23 @@ def source(path):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*.py"))]
+ARGUMENTS = {"vae.py": ["--seeds=1", "--epochs=2", "--stages=5"]}
+# What a page that ends with no `result` must achieve.
+CHECKS = {
+    "vae.py": lambda names: -200 < names["likelihood"] < 0,
+    "vaes.md": lambda names: names["log_likelihood"].isfinite().all(),
+    "monte_carlo_em.py": lambda names: all(
+        abs(path[-100:].mean() - names["TRUTH"][name]) < 0.2 for name, path in names["paths"].items()
+    ),
+}
 
 
 @pytest.mark.parametrize("path", [path for path in PAGES if source(path)], ids=lambda path: path.name)
-def test_it_runs_and_converges(path, tmp_path, monkeypatch):
+def test_it_runs_and_succeeds(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    monkeypatch.setattr(sys, "argv", [path.name, *ARGUMENTS.get(path.name, [])])
     names = {"__name__": "__main__"}
     with torch.random.fork_rng():
         exec(source(path), names)
-    assert names["result"].converged
+    assert CHECKS.get(path.name, lambda names: names["result"].converged)(names)

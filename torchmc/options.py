@@ -4,7 +4,7 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,16 +59,16 @@ def request(
     ess = count("ess", ess) or (_LEAST_ESS if draws else _DEFAULT_ESS)
     wanted = max(ess, _DEFAULT_ESS, 50 * chains, (draws or 0) * chains)
     budget = count("max_gradients", max_gradients) or (_GRADIENTS_PER_DRAW + 10 * (thin or 0)) * wanted
-    return Request(ess, draws, budget, thin, _names("keep", keep), _device("store_on", store_on))
+    return Request(ess, draws, budget, thin, names("keep", keep), _device("store_on", store_on))
 
 
-def _names(name: str, value: Any) -> list[str] | None:
+def names(name: str, value: Any) -> list[str] | None:
     if value is None:
         return None
-    names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not names or not all(isinstance(entry, str) for entry in names):
+    entries = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not entries or not all(isinstance(entry, str) for entry in entries):
         raise TypeError(f"{name} must be a variable's name or a list of names; got {value!r}.")
-    return sorted(set(names))
+    return sorted(set(entries))
 
 
 def _device(name: str, value: Any) -> torch.device | None:
@@ -110,3 +110,15 @@ def kernel(value: Any) -> Kernel | None:
 
 def flow(value: Any) -> Any:
     return value if isinstance(value, nn.Module) else switch("flow", value, "auto")
+
+
+def arguments(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def minibatch(value: Any, flow: Any) -> Callable[[], Any] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"minibatch must be a function that returns args; got {type(value).__name__}.")
+    if value is not None and flow is False:
+        raise ValueError("minibatch serves only to fit a flow, but flow is False.")
+    return value

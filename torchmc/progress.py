@@ -29,6 +29,11 @@ class Progress:
             self._bar.total = planned
             self._bar.update(min(draws, planned) - self._bar.n)
 
+    def observations(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.unit, self._bar.unit_scale, self._bar.total = " observations", False, total
+            self._bar.update(done - self._bar.n)
+
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()

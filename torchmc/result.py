@@ -1,6 +1,7 @@
 """What a run returns."""
 
 import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from torchmc.diagnostics.summary import Summary, summarise
+from torchmc.export import inference_data
+from torchmc.mapping import map_draws
 from torchmc.model.layout import Parameters, as_dict
 from torchmc.storage import read, write
 
@@ -26,6 +29,7 @@ class Result:
         gradient_evaluations: One per chain per evaluation, for "warmup" and "sampling".
         choices: What warmup chose for the linear map, flow and kernel, and why.
         interrupted: Whether Ctrl-C or an exception ended the run early.
+        observation_converged: With `observations`, each one's own verdict.
     """
 
     draws: Parameters
@@ -35,38 +39,48 @@ class Result:
     gradient_evaluations: dict[str, int]
     choices: dict[str, str] = field(default_factory=dict)
     interrupted: bool = False
+    observation_converged: Tensor | None = None
 
     def __repr__(self) -> str:
-        chains, draws = self.stats["lp"].shape
+        chains, draws = self.stats["lp"].shape[:2]
         names = ", ".join(as_dict(self.draws))
         return f"Result({chains} chains of {draws} draws of {names}; converged={self.converged})"
 
     def summary(self) -> Summary:
         """Moments, quantiles and diagnostics of every element, as a table that prints."""
         verdict = "Converged." if self.converged else "NOT CONVERGED."
-        chains, draws = self.stats["lp"].shape
+        chains, draws = self.stats["lp"].shape[:2]
         divergences = int(self.stats["diverging"].sum())
         notes = [f"{verdict} {chains} chains of {draws} draws, {divergences} divergent.", *self.warnings]
         return summarise(as_dict(self.draws), notes)
 
-    def to_arviz(self) -> Any:
-        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1."""
-        import arviz  # Takes seconds, which a run should not wait for.
-        import xarray
+    def map(self, function: Callable[..., Any], *args: Any, chunk_size: int = 256) -> Parameters:
+        """`function(params, *args)`, a tensor or a dict of them, at every draw; `[chain, draw, ...]`.
 
-        def dataset(tensors: dict[str, Tensor]) -> Any:
-            variables: dict[str, Any] = {}
-            coordinates: dict[str, range] = {}
-            for name, values in tensors.items():
-                axes = ["chain", "draw", *(f"{name}_dim_{axis}" for axis in range(values.dim() - 2))]
-                variables[name] = axes, values.numpy(force=True)
-                coordinates |= {axis: range(size) for axis, size in zip(axes, values.shape, strict=True)}
-            return xarray.Dataset(variables, coordinates, {"inference_library": "torchmc"})
+        Draws are batched `chunk_size` at a time, or one by one if `vmap` cannot follow the function.
+        """
+        return map_draws(lambda draw: function(draw, *args), self.draws, chunk_size)
 
-        groups = {"posterior": dataset(as_dict(self.draws)), "sample_stats": dataset(self.stats)}
-        if arviz.__version__.startswith("0."):
-            return arviz.InferenceData(**groups)
-        return xarray.DataTree.from_dict(groups)
+    def to_arviz(
+        self,
+        *,
+        derived: Mapping[str, Any] | None = None,
+        dims: Mapping[str, Sequence[str]] | None = None,
+        coords: Mapping[str, Any] | None = None,
+        **groups: Mapping[str, Any],
+    ) -> Any:
+        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.
+
+        Args:
+            derived: More tensors `[chain, draw, ...]` for the posterior group.
+            dims: Names for a variable's axes after chain and draw.
+            coords: Labels along named axes.
+            groups: Dicts of tensors for ArviZ's other groups, such as `log_likelihood`,
+                `posterior_predictive` and `observed_data`.
+        """
+        own = {"posterior": {**as_dict(self.draws), **(derived or {})}, "sample_stats": self.stats}
+        observed = [*as_dict(self.draws), *self.stats] if self.observation_converged is not None else []
+        return inference_data(own | groups, self.stats["lp"].shape[:2], observed, dims or {}, coords or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write plain tensors that load with `weights_only=True`. The file is replaced atomically."""

@@ -1,8 +1,7 @@
-"""The public entry points: `Sampler`, and `sample`, which is made of it."""
+"""Persistent chains on one model."""
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import Any, Literal
@@ -17,9 +16,9 @@ from torchmc.model.density import Density, Model
 from torchmc.model.examination import examine
 from torchmc.model.layout import Layout, Parameters
 from torchmc.model.precision import require_precision
-from torchmc.model.starts import disperse, given
+from torchmc.model.starts import disperse, given, is_finite
 from torchmc.progress import Progress
-from torchmc.result import ConvergenceWarning, Result
+from torchmc.result import Result
 from torchmc.sampling import conclusion
 from torchmc.sampling.checkpoint import Checkpoint
 from torchmc.sampling.memory import require_room_for_chains, require_room_for_draws
@@ -29,8 +28,10 @@ from torchmc.snapshot import restore_tuned, snapshot_tuned
 from torchmc.storage import stamp, unstamp
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
-from torchmc.warmup.plan import FlowOption, Tuned, flow_slices, retune, warm_up
+from torchmc.warmup.follower import Follower
+from torchmc.warmup.plan import FlowOption, Tuned, flow_slices, retune, warm_start, warm_up
 from torchmc.warmup.window import Allowance
+from torchmc_flows import Point, smooth_iaf
 
 _DEFAULT_CHAINS = 16
 # With this many chains each is short, so groups share a start and R-hat is the nested one.
@@ -39,8 +40,23 @@ _SUPERCHAINS = 16
 _RETUNINGS = 3
 
 
+def _minibatch_densities(
+    model: Model, density: Density, check: Point, minibatch: Callable[[], Any]
+) -> Callable[[], Density]:
+    def next_density() -> Density:
+        nonlocal density
+        density = model._replace(args=options.arguments(minibatch())).renewed(density, check.position)
+        return density
+
+    return next_density
+
+
 class Sampler:
-    """Persistent chains on one model. The options are those of `sample`."""
+    """Persistent chains on one model. The options are those of `sample`, and one more.
+
+    Args:
+        adapt: Whether `step` retunes slowly while the model changes, and for 32 steps after.
+    """
 
     def __init__(
         self,
@@ -57,6 +73,8 @@ class Sampler:
         chunk_size: int | None = None,
         kernel: str | Kernel = "auto",
         flow: FlowOption = "auto",
+        minibatch: Callable[[], Any] | None = None,
+        adapt: bool = True,
         compile: bool | Literal["auto"] = "auto",
         seed: int | None = None,
         progress: bool = True,
@@ -66,10 +84,8 @@ class Sampler:
         self._tune, self._seed = options.count("tune", tune, least=0), options.seed(seed)
         self._chunk_size, chains = options.count("chunk_size", chunk_size), options.count("chains", chains)
         self._kernel, self._flow = options.kernel(kernel), options.flow(flow)
-        self._shown, compile = (
-            options.switch("progress", progress),
-            options.switch("compile", compile, "auto"),
-        )
+        self._shown, self._adapt = options.switch("progress", progress), options.switch("adapt", adapt)
+        compile, minibatch = options.switch("compile", compile, "auto"), options.minibatch(minibatch, flow)
         forms = options.switch("batched", batched), options.switch("with_gradient", with_gradient)
         with torch.inference_mode(False):
             self._layout = Layout(init, constraints)
@@ -79,8 +95,7 @@ class Sampler:
             raise ValueError(f"chains is {chains}, but starts holds {self._chains}.")
         require_room_for_chains(self._layout.origin, self._chains)
         self._superchains = _SUPERCHAINS if self._chains >= _MANY_CHAINS and starts is None else 0
-        args = tuple(args) if isinstance(args, tuple | list) else (args,)
-        self._model = Model(log_prob, self._layout, args, *forms)
+        self._model = Model(log_prob, self._layout, options.arguments(args), *forms)
         generator = torch.Generator(self._layout.origin.device)
         generator.manual_seed(generator.seed() if self._seed is None else self._seed)
         with self._full_precision():
@@ -89,18 +104,35 @@ class Sampler:
         self._engine = Engine(self._in_chunks(self._density), generator, compile)
         self._engine.evaluations = self._warmup_gradients = evaluations + len(self._check.position)
         self._tuned: Tuned | None = None
+        self._follower = Follower(self._check.position[:1])
+        if minibatch:
+            self._engine.minibatch = _minibatch_densities(self._model, self._density, self._check, minibatch)
+            if not isinstance(self._flow, torch.nn.Module):
+                with torch.random.fork_rng([]), torch.inference_mode(False):
+                    torch.default_generator.manual_seed(generator.initial_seed())
+                    self._flow = smooth_iaf(len(self._layout.origin))
 
     def warmup(self, *args: Any) -> None:
-        """Move the chains to the posterior and tune them. `args`, if given, replace the model's."""
+        """Move the chains to the posterior and tune them, starting from any earlier tuning that still suits.
+
+        `args`, if given, replace the model's.
+        """
         with self._working(args) as progress:
             self._warm_up(progress)
 
     def step(self, *args: Any) -> Parameters:
         """One complete transition of every chain under the model as it is now; returns `[chain, ...]`."""
         with self._working(args, shown=self._tuned is None) as progress:
-            chains = self._ready(progress).chains
-            chains.complete_transition()
-            return self._layout.constrain(chains.geometry.forward(chains.state.point.position)[0])[0]
+            chains = (self._tuned or self._warm_up(progress)).chains
+            self._follower.look(self._engine)
+            chains.reevaluate()
+            if not is_finite(chains.state.point).all():  # The change has left a chain outside the support.
+                chains = self._warm_up(progress).chains
+            report = chains.complete_transition()
+            position = chains.geometry.forward(chains.state.point.position)[0]
+            if self._adapt:
+                self._follower.adapt(chains, report)
+            return self._layout.constrain(position)[0]
 
     def run(
         self,
@@ -117,7 +149,8 @@ class Sampler:
         """Sample until `ess` effective draws, or for exactly `draws` draws a chain."""
         request = options.request(self._chains, ess, draws, max_gradients, thin, keep, store_on)
         with self._working(()) as progress:
-            return self._run(progress, request, self._checkpoint(checkpoint, checkpoint_every, request))
+            result = self._run(progress, request, self._checkpoint(checkpoint, checkpoint_every, request))
+        return conclusion.announced(result)
 
     def state_dict(self) -> dict[str, Any]:
         """Chains, tuning and random stream, as plain tensors and numbers."""
@@ -125,6 +158,7 @@ class Sampler:
             "engine": self._engine.state(),
             "warmup_gradients": self._warmup_gradients,
             "tuned": self._tuned and snapshot_tuned(self._tuned),
+            "follower": self._follower.state(),
         }
         return stamp("sampler state", content)
 
@@ -136,6 +170,7 @@ class Sampler:
             self._tuned = content["tuned"] and restore_tuned(
                 content["tuned"], self._engine, like, self._kernel, self._flow
             )
+        self._follower.restore(content["follower"])
         self._engine.restore(content["engine"])
         self._warmup_gradients = content["warmup_gradients"]
 
@@ -159,8 +194,17 @@ class Sampler:
             yield progress
 
     def _warm_up(self, progress: Progress, ess: int = 0) -> Tuned:
+        before, tuned = self._engine.evaluations, None
+        if self._tuned and self._tune is None:
+            self._tuned.chains.reevaluate()
+            tuned = warm_start(self._tuned, Allowance(progress))
+        self._tuned = tuned or self._cold_start(progress, ess)
+        self._follower.settle(self._engine)
+        self._warmup_gradients += self._engine.evaluations - before
+        return self._tuned
+
+    def _cold_start(self, progress: Progress, ess: int) -> Tuned:
         engine, groups = self._engine, self._superchains or self._chains
-        before = engine.evaluations
         if self._starts is None:
             starts = disperse(self._model, engine.evaluate, groups, engine.generator)
         else:
@@ -170,14 +214,13 @@ class Sampler:
         explored = explore(engine, starts, allowance)
         if not explored.hurried:
             require_precision(self._layout, engine.evaluate, each(lambda t: t[-1], explored.seen))
-        self._tuned = warm_up(
+        return warm_up(
             engine, explored, self._kernel, self._flow, allowance, max(ess, ESS_PER_CHAIN * groups)
         )
-        self._warmup_gradients += engine.evaluations - before
-        return self._tuned
 
     def _ready(self, progress: Progress, ess: int = 0) -> Tuned:
-        if self._tuned is None:
+        """Chains in equilibrium under the model as it is now."""
+        if self._tuned is None or self._follower.look(self._engine):
             return self._warm_up(progress, ess)
         self._tuned.chains.reevaluate()
         return self._tuned
@@ -234,7 +277,7 @@ class Sampler:
         before, position = self._engine.evaluations, run.tuned.chains.point.position
         slices = flow_slices(position)
         hardest = position.repeat(slices, 1)
-        hardest[:, : self._layout.size] = run.collector.hardest(len(hardest))
+        hardest[:, : self._layout.size] = run.collector.hardest(len(hardest))[:, : self._layout.size]
         tuned = retune(run.tuned, hardest.view(slices, *position.shape), Allowance(progress))
         self._warmup_gradients += self._engine.evaluations - before
         successor = run
@@ -260,102 +303,13 @@ class Sampler:
         except Exception as error:
             if run is not None:
                 cause = type(error).__name__
-                _attach(error, conclusion.interrupted(run, selection, self._chains, self._spent(run), cause))
+                partial = conclusion.interrupted(run, selection, self._chains, self._spent(run), cause)
+                conclusion.attach(error, partial)
             raise
         else:
             run.show(progress)
             result = conclusion.pack(run, problems, self._warmup_gradients)
-        progress.close()
-        try:
-            for sentence in result.warnings:
-                warnings.warn(sentence, ConvergenceWarning, stacklevel=3)
-        except ConvergenceWarning as error:  # The caller has made warnings errors.
-            _attach(error, result)
-            raise
         return result
 
     def _spent(self, run: Run | None) -> int:
         return self._warmup_gradients if run else self._engine.evaluations
-
-
-def _attach(error: Exception, result: Result) -> None:
-    vars(error)["partial_result"] = result
-    error.add_note("The draws so far are in this exception's .partial_result.")
-
-
-def sample(
-    log_prob: Callable[..., Any],
-    init: Any,
-    *,
-    constraints: Any = None,
-    args: Any = (),
-    batched: bool = False,
-    with_gradient: bool = False,
-    starts: Any = None,
-    ess: int | None = None,
-    draws: int | None = None,
-    max_gradients: int | None = None,
-    tune: int | None = None,
-    chains: int | None = None,
-    chunk_size: int | None = None,
-    kernel: str | Kernel = "auto",
-    flow: FlowOption = "auto",
-    compile: bool | Literal["auto"] = "auto",
-    thin: int | None = None,
-    keep: str | Iterable[str] | None = None,
-    store_on: torch.device | str | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    checkpoint_every: float = 60,
-    seed: int | None = None,
-    progress: bool = True,
-) -> Result:
-    """Draw from the density proportional to `exp(log_prob(params, *args))`.
-
-    Ctrl-C returns the draws so far. An exception during sampling carries them as `partial_result`.
-
-    Args:
-        log_prob: A function or module giving the log density of one point in constrained space.
-        init: One such point, a tensor or a dict of them. It sets the structure, device and dtype.
-        constraints: A `torch.distributions` constraint, or a dict of them by variable.
-        args: Further arguments of `log_prob`.
-        batched: Whether `log_prob` takes a leading chain axis itself.
-        with_gradient: Whether `log_prob` returns `(value, gradient)`, the gradient structured as `init`.
-        starts: A start for each chain: as `init` with a leading chain axis, or a list of such points.
-        ess: The effective draws wanted of every coordinate's centre and spread; 1,000 by default.
-        draws: Or exactly this many draws a chain.
-        max_gradients: The sampling budget; by default 5,000 for each draw asked.
-        tune: Warmup ticks, each one gradient a chain; by default warmup ends when it has settled.
-        chains: The number of chains; 16 by default.
-        chunk_size: Evaluate `log_prob` for this many chains at a time, to save memory.
-        kernel: "auto", "ghmc", "walnuts" or a kernel object.
-        flow: "auto" fits a flow if it pays. Or True, False, or a zuko flow to train.
-        compile: "auto" compiles once the work left pays for it. Or True or False.
-        thin: Keep one transition in this many; by default as many as leaves the draws nearly independent.
-        keep: The variables to return; all by default.
-        store_on: The device that holds the draws, such as "cpu"; that of `init` by default.
-        checkpoint: A file to save the run in. If it exists, the run resumes from it.
-        checkpoint_every: Seconds between saves.
-        seed: Seeds a private random stream.
-        progress: Whether to show a bar on standard error.
-    """
-    sampler = Sampler(
-        log_prob,
-        init,
-        constraints=constraints,
-        args=args,
-        batched=batched,
-        with_gradient=with_gradient,
-        starts=starts,
-        tune=tune,
-        chains=chains,
-        chunk_size=chunk_size,
-        kernel=kernel,
-        flow=flow,
-        compile=compile,
-        seed=seed,
-        progress=progress,
-    )
-    request = options.request(sampler._chains, ess, draws, max_gradients, thin, keep, store_on)
-    # As `Sampler.run`, less recording a model that has only just been recorded.
-    with sampler._full_precision(), closing(Progress(progress)) as bar:
-        return sampler._run(bar, request, sampler._checkpoint(checkpoint, checkpoint_every, request))

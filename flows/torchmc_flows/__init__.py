@@ -3,7 +3,8 @@
 from torchmc_flows.bijection import Bijection, Composed, Point, Target, pull_back, to_latent, to_model
 from torchmc_flows.iaf import IAF, Layer
 from torchmc_flows.linear import Linear
-from torchmc_flows.module import ModuleFlow
+from torchmc_flows.module import ModuleFlow, smooth_iaf
+from torchmc_flows.per_observation import PerObservation
 from torchmc_flows.warp import Warp
 
 __all__ = [
@@ -13,10 +14,12 @@ __all__ = [
     "Layer",
     "Linear",
     "ModuleFlow",
+    "PerObservation",
     "Point",
     "Target",
     "Warp",
     "pull_back",
+    "smooth_iaf",
     "to_latent",
     "to_model",
 ]

@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from torchmc_flows._zuko import MAF
+
+
+def smooth_iaf(features: int, context: int = 0) -> nn.Module:
+    """A two-layer zuko flow that starts as the identity. Its gradient is continuous, as dynamics need."""
+    flow = MAF(features, context, transforms=2, hidden_features=(max(64, 2 * features),), activation=nn.ELU)
+    for layer in flow.transform.transforms:
+        for parameter in layer.hyper[-1].parameters():
+            nn.init.zeros_(parameter)
+    return flow
+
 
 @dataclass(frozen=True)
 class ModuleFlow:

@@ -4,13 +4,15 @@ For centred covariances `Cx` of positions and `Cg` of scores, its covariance `S`
 That recovers a normal target exactly, from any `d + 1` points in general position.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchmc.trees import each
-from torchmc_flows import Linear, Point
+from torchmc.kernels import select
+from torchmc.trees import Tree, each
+from torchmc_flows import Linear, PerObservation, Point
 
 _DENSE_LIMIT = 256
 _LOW_RANK = 32
@@ -18,6 +20,7 @@ _POWER_ITERATIONS = 2
 _RIDGE = 1e-9
 # With this many points a dimension, a dense fit cannot overfit enough to matter.
 _AMPLE_POINTS = 24
+_ENOUGH_POINTS = 4
 _LARGEST_GROWTH = 1e3
 _LARGEST_SCALE = 1e12
 _OUTLIER = 5.0
@@ -80,7 +83,7 @@ class _Sample(NamedTuple):
 def _typical(gradient: Tensor, previous: Linear) -> Tensor:
     """Weights that stop a few points with huge scores from deciding the fit."""
     size = (gradient * previous.scale).square().sum(-1)
-    return (_OUTLIER * size.median() / size).nan_to_num(1).clamp(1e-30, 1)
+    return (_OUTLIER * size.median(0).values / size).nan_to_num(1).clamp(1e-30, 1)
 
 
 def _misfit_span(sample: _Sample, count: int) -> Tensor:
@@ -141,6 +144,51 @@ def _diagonal(sample: _Sample, drift: Tensor, previous: Linear) -> Tensor:
     return (previous.scale * torch.where(growth > 0, growth, 1)).clamp_max(_LARGEST_SCALE)
 
 
+def _fit(
+    points: _Sample,
+    discount: Tensor,
+    before: Linear,
+    rank_of: Callable[[_Sample], int],
+    apart: bool,
+    walled: bool,
+) -> Linear:
+    """The fit to `points` `[time, chain, d]`. Only `rank_of` may branch on values, so `vmap` can batch it."""
+    shape = points.position.shape
+    position, gradient = (t.flatten(0, 1) for t in points)
+    weights = discount.repeat_interleave(shape[1]) * _typical(gradient, before)
+    weights = weights / weights.sum()
+    centre, drift = weights @ position, weights @ gradient
+    root = weights.sqrt()[:, None]
+    position, gradient = position - centre, gradient - drift
+    if apart:
+        shares = weights.view(*shape[:2], 1)
+        for rows in position.view(shape), gradient.view(shape):
+            rows -= _SELF_CENTRING * (shares * rows).sum(0) / shares.sum(0)
+    position, gradient = position.mul_(root), gradient.mul_(root)
+    if walled:
+        pressed = drift.square() > gradient.square().sum(0)
+        gradient = torch.where(pressed, -position / position.square().sum(0).clamp_min(1e-300), gradient)
+        drift = torch.where(pressed, 0, drift)
+    scale = _diagonal(_Sample(position, gradient), drift, before)
+    sample = _Sample(position.div_(scale).nan_to_num_(0, 0, 0), gradient.mul_(scale).nan_to_num_(0, 0, 0))
+
+    basis, stretch = torch.zeros_like(before.basis), torch.ones_like(before.stretch)
+    if len(position) >= 4 and (rank := rank_of(sample)):
+        directions, variances = _directions(sample)
+        rank = min(rank, len(variances), len(stretch))
+        basis[:, :rank], stretch[:rank] = directions[:, :rank], variances[:rank].sqrt()
+    drift = drift * scale
+    newton = drift + basis @ ((stretch.square() - 1) * (drift @ basis))
+    # Far from the posterior the Newton step is a wild guess, and the chains must stay near the origin.
+    shift = centre + scale * newton / (drift @ newton / len(scale)).sqrt().div(_FURTHEST_SHIFT).clamp_min(1)
+    return Linear.of(shift, scale, basis, stretch)
+
+
+def _on_host(tree: Tree) -> Tree:
+    """Factorisations need float64, which not every device has."""
+    return each(lambda t: t.cpu().double(), tree)
+
+
 def fit_linear(
     points: Point, discount: Tensor, previous: Linear, apart: bool = False, walled: bool = False
 ) -> Linear:
@@ -151,37 +199,28 @@ def fit_linear(
     pressed against the edge of the support has scores that miss the edge, so its variance is used.
     """
     like = points.position
-    # Factorisations need float64, which not every device has.
-    position, gradient = (t.flatten(0, 1).cpu().double() for t in (points.position, points.gradient))
-    before = each(lambda t: t.cpu().double(), previous)
-    weights = discount.repeat_interleave(like.shape[1]) * _typical(gradient, before)
-    weights = weights / weights.sum()
-    centre, drift = weights @ position, weights @ gradient
-    root = weights.sqrt()[:, None]
-    position, gradient = position - centre, gradient - drift
-    if apart:
-        shares = weights.view(*like.shape[:2], 1)
-        for rows in position.view(like.shape), gradient.view(like.shape):
-            rows -= _SELF_CENTRING * (shares * rows).sum(0) / shares.sum(0)
-    position, gradient = position.mul_(root), gradient.mul_(root)
-    if walled:
-        pressed = drift.square() > gradient.square().sum(0)
-        gradient = torch.where(pressed, -position / position.square().sum(0).clamp_min(1e-300), gradient)
-        drift = torch.where(pressed, 0, drift)
-    scale = _diagonal(_Sample(position, gradient), drift, before)
-    sample = _Sample(position.div_(scale), gradient.mul_(scale))
-
-    basis, stretch = torch.zeros_like(before.basis), torch.ones_like(before.stretch)
+    sample, before = _on_host((_Sample(like, points.gradient), previous))
     try:
-        if len(position) >= 4 and (rank := _supported_rank(sample, like.shape[1])):
-            directions, variances = _directions(sample)
-            rank = min(rank, len(variances))
-            basis[:, :rank], stretch[:rank] = directions[:, :rank], variances[:rank].sqrt()
+        fitted = _fit(sample, discount, before, lambda s: _supported_rank(s, like.shape[1]), apart, walled)
     except torch.linalg.LinAlgError:
         return previous
-    drift = drift * scale
-    newton = drift + basis @ ((stretch.square() - 1) * (drift @ basis))
-    # Far from the posterior the Newton step is a wild guess, and the chains must stay near the origin.
-    shift = centre + scale * newton / (drift @ newton / len(scale)).sqrt().div(_FURTHEST_SHIFT).clamp_min(1)
-    fitted = each(lambda t: t.to(like.device, like.dtype), Linear.of(shift, scale, basis, stretch))
+    fitted = each(lambda t: t.to(like.device, like.dtype), fitted)
     return fitted if fitted.log_det.isfinite() and fitted.shift.isfinite().all() else previous
+
+
+def fit_each(points: Point, discount: Tensor, previous: PerObservation, apart: bool) -> PerObservation:
+    """As `fit_linear`, with a dense map for each observation from its own chains alone."""
+    like, (count, size) = points.position, previous.maps.shift.shape
+    sample, before = _on_host((_Sample(like, points.gradient), previous.maps))
+    sample = each(lambda t: t.unflatten(1, (-1, count)).movedim(2, 0).contiguous(), sample)
+    rank = size if like[..., 0].numel() >= _ENOUGH_POINTS * size * count else 0
+    try:
+        fitted = torch.vmap(lambda s, old: _fit(s, discount, old, lambda _: rank, apart, False))(
+            sample, before
+        )
+    except torch.linalg.LinAlgError:
+        return previous
+    fitted = each(lambda t: t.to(like.device, like.dtype), fitted)
+    return PerObservation(
+        select(fitted.log_det.isfinite() & fitted.shift.isfinite().all(1), fitted, previous.maps)
+    )

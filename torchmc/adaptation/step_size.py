@@ -1,13 +1,21 @@
-"""Adam on the logarithm of the step size, with a decaying rate."""
+"""Step sizes from acceptance rates: by Adam with a decaying rate, or by a nudge that never settles."""
 
 import math
 from dataclasses import dataclass
+
+from torch import Tensor
 
 _RATE = 0.2
 _MEAN_DECAY = 0.5
 _SQUARE_DECAY = 0.9
 # Below this miss the update shrinks with the miss, so that noise alone moves the step little.
 _SMALL_MISS = 0.05
+_USUAL_GOAL = 0.8
+
+
+def nudged(step: Tensor | float, acceptance: Tensor, rate: float, longest: float) -> Tensor:
+    """For many step sizes at once, or one that follows a moving target. NaN means that no step ended."""
+    return (step * (rate * (acceptance - _USUAL_GOAL).nan_to_num(0)).exp()).clamp_max(longest)
 
 
 @dataclass

@@ -146,7 +146,7 @@ def fit_module(engine: Engine, flow: nn.Module, linear: Linear) -> Composed:
     for _ in range(_ELBO_STEPS):
         with torch.enable_grad():
             position, log_det = geometry.forward(engine.normal(_ELBO_DRAWS, len(like), like=like))
-            score = engine.evaluate(position.detach()).gradient.nan_to_num(0, 0, 0)
+            score = engine.estimate(position.detach()).gradient.nan_to_num(0, 0, 0)
             optimiser.zero_grad()
             (-(score * position).sum(-1) - log_det).mean().backward()
         nn.utils.clip_grad_norm_(transform.parameters(), 10.0)

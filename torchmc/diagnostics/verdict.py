@@ -11,7 +11,7 @@ from torchmc.diagnostics.mixing import Mixing, by_coordinate, ess, split
 from torchmc.diagnostics.monitor import FEWEST_DRAWS, RHAT_LIMIT
 
 # Flagged draws, as a share of the effective draws, above which they could move an estimate.
-_TOLERATED_FAILURES = 0.002
+TOLERATED_FAILURES = 0.002
 _FALSE_ALARM_RATE = 1e-6
 _SMALLEST_IMBALANCE = 0.03
 _SEPARATED_RHAT = 1.1
@@ -85,7 +85,7 @@ class Coordinates(NamedTuple):
 
 def divergences(diverged: Tensor, coordinates: Coordinates, effective: float) -> list[str]:
     count = int(diverged.sum())
-    if count <= _TOLERATED_FAILURES * effective:
+    if count <= TOLERATED_FAILURES * effective:
         return []
     name, offset = coordinates.leaning(diverged / count)
     where = f"mostly where {name} is {'high' if offset > 0 else 'low'}"
@@ -111,24 +111,34 @@ def _imbalance(terms: Tensor) -> _Imbalance:
     return _Imbalance(mean.abs(), mean.abs() / batches.std(1) * batches.shape[1] ** 0.5)
 
 
-def unexplored_tails(latent: Tensor, score: Tensor, coordinates: Coordinates) -> list[str]:
-    """Test `E[g] = 0` and `E[y g] = -1`, which fail when chains turn back short of a tail.
-
-    The second uses a bounded function of `y`, so that heavy tails raise no alarm.
-    """
-    centred = latent - latent.mean((0, 1))
+def _score_imbalances(series: Tensor) -> Tensor:
+    """For positions and then scores along the chain axis, the worse identity's error in standard errors."""
+    latent, score = series.chunk(2, 1)
+    centred = latent - latent.mean((1, 2), keepdim=True)
     squash = (1 + centred.square() / 9).rsqrt()
-    size, significance = by_coordinate(
-        _imbalance, torch.cat([score, centred * squash * score + squash**3], -1)
-    )
+    size, significance = _imbalance(torch.cat([score, centred * squash * score + squash**3]))
+    return torch.where(size > _SMALLEST_IMBALANCE, significance.nan_to_num(0), 0).view(2, -1).amax(0)
+
+
+def tail_errors(latent: Tensor, score: Tensor) -> tuple[Tensor, float]:
+    """Each coordinate's error in `E[g] = 0` and `E[y g] = -1`, and the most that chance explains.
+
+    The identities fail when chains turn back short of a tail. The second uses a bounded function of `y`,
+    so that heavy tails raise no alarm.
+    """
+    errors = by_coordinate(_score_imbalances, torch.cat([latent, score], 1))
     # The margin over the normal quantile allows for the skew of scores and for estimated errors.
-    threshold = 1.25 * math.sqrt(2 * math.log(len(size) / _FALSE_ALARM_RATE))
-    significance = torch.where(size > _SMALLEST_IMBALANCE, significance.nan_to_num(0), 0)
-    if significance.max() < threshold:
+    return errors, 1.25 * math.sqrt(2 * math.log(2 * len(errors) / _FALSE_ALARM_RATE))
+
+
+def unexplored_tails(latent: Tensor, score: Tensor, coordinates: Coordinates) -> list[str]:
+    errors, threshold = tail_errors(latent, score)
+    if errors.max() < threshold:
         return []
-    name, _ = coordinates.leaning(centred[..., int(significance.argmax()) % latent.shape[-1]])
+    worst = latent[..., int(errors.argmax())]
+    name, _ = coordinates.leaning(worst - worst.mean())
     return [
         f"The chains have not explored a tail of {name}: the gradients there do not balance "
-        f"({significance.max():.0f} standard errors off). Use the default kernel and flow, reparameterise, "
+        f"({errors.max():.0f} standard errors off). Use the default kernel and flow, reparameterise, "
         "or, if the density has a jump or an edge, declare it as a constraint."
     ]

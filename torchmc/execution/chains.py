@@ -7,7 +7,7 @@ import torch
 
 from torchmc.execution.engine import Block, Engine
 from torchmc.execution.graphs import latent_density
-from torchmc.kernels import Kernel, Noise, Tuning, select
+from torchmc.kernels import Kernel, Noise, Report, Tuning, select
 from torchmc_flows import Bijection, Point, to_latent, to_model
 
 
@@ -16,7 +16,7 @@ class Chains:
     engine: Engine
     kernel: Kernel
     geometry: Bijection
-    step: float
+    step: Any  # A number, or a tensor `[chain]`.
     coherence: float
 
     def start(self, point: Point) -> "Chains":
@@ -32,7 +32,8 @@ class Chains:
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(self._like.new_tensor(self.step), self._like.new_tensor(self.coherence))
+        step = torch.as_tensor(self.step, dtype=self._like.dtype, device=self._like.device)
+        return Tuning(step, self._like.new_tensor(self.coherence))
 
     @property
     def point(self) -> Point:
@@ -45,14 +46,17 @@ class Chains:
         )
         return block
 
-    def complete_transition(self) -> None:
-        """Run until each chain has finished a transition, and hold it there."""
+    def complete_transition(self) -> Report:
+        """Run until each chain has finished a transition, and hold it there. Returns totals over chains."""
+        totals = self._like.new_zeros(len(Report._fields))
         waiting = torch.ones_like(self.state.point.log_density, dtype=torch.bool)
         while waiting.any():
             held = self.state
-            finished = self.advance(1).report.finished[0]
+            block = self.advance(1)
+            totals += waiting.to(totals) @ block.reports[0]
             self.state = select(waiting, self.state, held)
-            waiting &= finished == 0
+            waiting &= block.report.finished[0] == 0
+        return Report(*totals)
 
     def reevaluate(self) -> None:
         """Begin new transitions from the latest draws, under the engine's current density."""

@@ -54,6 +54,7 @@ class Engine:
         self.generator = generator
         self.compile = compile
         self.evaluations = 0
+        self.minibatch: Callable[[], Density] | None = None
         # glibc keeps freed memory only up to twice the largest block that it has freed. Until it has seen
         # a large one, every temporary is faulted in anew, which can take longer than computing it.
         torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
@@ -83,6 +84,13 @@ class Engine:
         self.evaluations += len(position)
         size = max(chains or len(position), int(_BATCH_ELEMENTS / (1 + self.density.elements)))
         return self.density.in_chunks(size)(position)
+
+    def estimate(self, position: Tensor) -> Point:
+        """As `evaluate`, on a new minibatch if the model has them. Only a flow's fit may rest on it."""
+        if self.minibatch is None:
+            return self.evaluate(position)
+        self.evaluations += len(position)
+        return self.minibatch()(position)
 
     def normal(self, *shape: int, like: Tensor) -> Tensor:
         # Single precision is several times faster to draw, and noise needs no more.

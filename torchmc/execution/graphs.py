@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmc.cache import Cache
 from torchmc.kernels import Kernel, Noise, Report, Tuning
-from torchmc.model.density import Density, agree
+from torchmc.model.density import Density, matching, most
 from torchmc.tracing import record, signature
 from torchmc.trees import each, leaves, refill, structure
 from torchmc_flows import Bijection, Point, pull_back
@@ -19,6 +19,7 @@ _INDUCTOR_OPTIONS = {
     "cpp.min_chunk_size": 1024,  # Waking a second thread costs more than a shorter loop does.
 }
 _SMALL_PRODUCT = 4096
+_ROUNDING_STEPS = 64
 
 _LATENT: Cache[Density] = Cache()
 _TICKS: Cache[Callable[..., Sequence[Tensor]]] = Cache()
@@ -78,11 +79,21 @@ def compiled_tick(
     def inputs() -> list[Any]:
         return leaves(each(owned, example))
 
-    def three_ticks(function: Callable[..., Sequence[Tensor]]) -> list[Tensor]:
+    def outcome(function: Callable[..., Sequence[Tensor]], rounding: float = 0) -> list[Tensor]:
         tensors = inputs()
-        rows = [function(*tensors)[0] for _ in range(3)]
-        parts = [part for row in rows for part in row.tensor_split([width, 2 * width, 2 * width + 1], -1)]
-        return parts + leaves(refill(example, tensors)[1])
+        moved = refill(example, tensors)[1]
+        moved.point.log_density.mul_(1 + rounding)
+        (row,) = function(*tensors)
+        return [*row.tensor_split([width, 2 * width, 2 * width + 1], -1), *leaves(moved)]
+
+    def faithful(compiled: Callable[..., Sequence[Tensor]]) -> bool:
+        """Far from the posterior, rounding decides some chains' fate. Only their density is compared."""
+        eager, built = outcome(tick), outcome(compiled)
+        rounding = _ROUNDING_STEPS * torch.finfo(noise.normal.dtype).eps
+        stable = matching(outcome(tick, rounding), eager) & matching(outcome(tick, -rounding), eager)
+        position, gradient, log_density = built[:3]
+        right_density = matching((position, log_density, gradient), density(position.contiguous()))
+        return most(torch.where(stable, matching(built, eager), right_density))
 
     def build() -> Callable[..., Sequence[Tensor]]:
         from torch import _inductor  # These imports take a second that an eager run should not pay.
@@ -92,7 +103,7 @@ def compiled_tick(
             decompositions: Any = {torch.ops.aten.mm.default: _small_product}
             graph = make_fx(tick, decompositions, "fake", _allow_non_fake_inputs=True)(*inputs())
             compiled = _inductor.compile(graph, inputs(), _INDUCTOR_OPTIONS)
-            if not agree(three_ticks(compiled), three_ticks(tick)):
+            if not faithful(compiled):
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return compiled
 

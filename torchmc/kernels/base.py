@@ -12,7 +12,7 @@ from torchmc_flows import Point, Target
 
 
 class Tuning(NamedTuple):
-    """Scalar tensors: the step size, and the time over which momentum is forgotten."""
+    """The step size, one for all chains or `[chain]`, and the time over which momentum is forgotten."""
 
     step: Tensor
     coherence: Tensor

@@ -74,7 +74,7 @@ class GHMC(RefiningKernel):
 
         persistence = (-tuning.step / tuning.coherence).exp()
         drift, jitter = noise.uniform.unbind()
-        momentum = self.motion.refresh(-backward, noise.normal, persistence)
+        momentum = self.motion.refresh(-backward, noise.normal, persistence[..., None])
         slice = (slice + 1 + (1 - persistence * persistence) * drift) % 2 - 1
         finished = report.finished
         return GHMCState(

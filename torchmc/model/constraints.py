@@ -1,6 +1,7 @@
 """The bijection from unconstrained space onto each supported constraint."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +48,9 @@ class _CholeskyTransform(Transform):
     def _rows(x: Tensor) -> int:
         return math.isqrt(2 * x.shape[-1])
 
+    def inverse_shape(self, shape: Any) -> torch.Size:
+        return torch.Size([*shape[:-2], shape[-1] * (shape[-1] + 1) // 2])
+
     def _call(self, x: Tensor) -> Tensor:
         n = self._rows(x)
         row, column = torch.tril_indices(n, n, -1, device=x.device)
@@ -83,6 +87,24 @@ _OWN_TRANSFORMS: dict[type, type[Transform]] = {
     type(constraints.lower_cholesky): _CholeskyTransform,
     type(constraints.positive_definite): _CovarianceTransform,
 }
+
+
+def elementwise(support: constraints.Constraint) -> constraints.Constraint:
+    """A distribution's support, less the wrappers that only regroup its axes."""
+    return elementwise(support.base_constraint) if isinstance(support, constraints.independent) else support
+
+
+def moves(support: constraints.Constraint) -> bool:
+    """Whether a support's bounds were computed from values that require gradients."""
+    return any(
+        isinstance(bound, Tensor) and bound.requires_grad for bound in vars(elementwise(support)).values()
+    )
+
+
+def centre_of(support: constraints.Constraint, shape: torch.Size, like: Tensor, name: str) -> Tensor:
+    """The value of that shape whose unconstrained coordinates are zero."""
+    transform = transform_onto(support, name)
+    return transform(like.new_zeros(transform.inverse_shape(shape)))
 
 
 def transform_onto(constraint: object, name: str) -> Transform:

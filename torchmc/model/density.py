@@ -135,8 +135,7 @@ class Model(NamedTuple):
     def traced(self, position: Tensor) -> Density:
         """Record the density at one point and batch the recording with `vmap`."""
         recording = record(self.value_and_gradient, [position])
-        function = _BATCHED.get(recording.key, lambda: _batch(recording))
-        return Density.of(recording, function)
+        return Density.of(recording, over_chains(recording))
 
     def untraced(self) -> Density:
         return Density(self.all_at_once if self.batched else self.one_by_one)
@@ -169,11 +168,11 @@ class Model(NamedTuple):
         return self.density(Point(positions, *self.one_by_one(positions)))
 
 
-def _batch(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
-    batched = torch.vmap(recording.graph(), in_dims=(0, *[None] * len(recording.constants)))
+def quiet_vmap(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.vmap` loops over an operation that it has no rule for, and says so past the warning filters."""
+    batched = torch.vmap(function, **options)
 
-    def quietly(*tensors: Tensor) -> tuple[Tensor, ...]:
-        # vmap loops over an operation that it has no rule for, and says so past Python's warning filters.
+    def quietly(*tensors: Any) -> Any:
         with _QUIET_LOCK:
             _set_vmap_fallback_warning_enabled(False)
             try:
@@ -184,19 +183,30 @@ def _batch(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
     return quietly
 
 
-def agree(first: Any, second: Any) -> bool:
-    """Whether two tuples of `[chain, ...]` tensors match, up to rounding, for most chains.
+def over_chains(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
+    """The recorded graph, batched over its first input."""
+    shared = recording.inputs - 1 + len(recording.constants)
+    return _BATCHED.get(recording.key, lambda: quiet_vmap(recording.graph(), in_dims=(0, *[None] * shared)))
 
-    Rounding can tip a comparison in one chain, while a wrong graph is wrong in all of them.
-    """
+
+def matching(first: Any, second: Any) -> Tensor:
+    """Marks the chains in which two tuples of `[chain, ...]` tensors match, up to rounding."""
     matches = []
     for a, b in zip(first, second, strict=True):
         a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
         same = a == b
         if a.is_floating_point():
             size = 1 + b.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
-            same |= ((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.25 * size) | ~(
-                a.isfinite() | b.isfinite()
-            )
+            same |= (a - b).abs() <= torch.finfo(a.dtype).eps ** 0.25 * size
+            same |= ~(a.isfinite() | b.isfinite())
         matches.append(same.all(-1))
-    return bool(torch.stack(matches).all(0).float().mean() >= 0.75)
+    return torch.stack(matches).all(0)
+
+
+def most(chains: Tensor) -> bool:
+    """Rounding can tip a comparison in one chain, while a wrong graph is wrong in all of them."""
+    return bool(chains.float().mean() >= 0.75)
+
+
+def agree(first: Any, second: Any) -> bool:
+    return most(matching(first, second))

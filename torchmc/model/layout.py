@@ -36,7 +36,7 @@ def as_dict(parameters: Parameters) -> dict[str, Tensor]:
     return parameters if isinstance(parameters, dict) else {LONE_NAME: parameters}
 
 
-def _as_tensor(value: Any, label: str) -> Tensor:
+def as_tensor(value: Any, label: str) -> Tensor:
     try:
         if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
             return torch.stack([torch.as_tensor(part).detach() for part in value])
@@ -53,7 +53,7 @@ def _as_tensors(values: Mapping[str, Any]) -> dict[str, Tensor]:
     """Bring starting values to one device and the widest floating dtype among them."""
     if strange := [name for name in values if not isinstance(name, str)]:
         raise TypeError(f"The keys of init must be strings; got {strange[0]!r}.")
-    tensors = {name: _as_tensor(value, f"init for {name!r}") for name, value in values.items()}
+    tensors = {name: as_tensor(value, f"init for {name!r}") for name, value in values.items()}
     typed = [t for name, t in tensors.items() if _has_dtype(values[name])]
     dtypes = [t.dtype for t in typed if t.is_floating_point() or t.is_complex()]
     dtype = functools.reduce(torch.promote_types, dtypes or [torch.get_default_dtype()])
@@ -133,7 +133,7 @@ class Layout:
         pieces: list[Tensor] = []
         for name, shape, _, _, constraint, transform in self.variables:
             label = f"starts for {name!r}"
-            value = _as_tensor([p[name] for p in points] if listed else points[0][name], label)
+            value = as_tensor([p[name] for p in points] if listed else points[0][name], label)
             chains = len(pieces[0]) if pieces else max(1, value.shape[:1].numel())
             if value.shape != (chains, *shape):
                 raise ValueError(

@@ -15,7 +15,7 @@ def is_finite(point: Point) -> Tensor:
     return point.log_density.isfinite() & point.gradient.isfinite().all(-1)
 
 
-def _jitter(origin: Tensor, count: int, attempt: int, generator: torch.Generator) -> Tensor:
+def jitter(origin: Tensor, count: int, attempt: int, generator: torch.Generator) -> Tensor:
     """Points around `origin`, nearer on later attempts; the first few vary instead of shrinking."""
     noise = torch.rand(count, len(origin), generator=generator, dtype=origin.dtype, device=origin.device)
     return origin + _SPREAD * 0.4 ** max(0, attempt - 3) * (2 * noise - 1)
@@ -24,12 +24,12 @@ def _jitter(origin: Tensor, count: int, attempt: int, generator: torch.Generator
 def disperse(model: Model, density: Target, count: int, generator: torch.Generator) -> Point:
     """Finite points around `init`."""
     origin = model.layout.origin
-    point = Point(*(t.clone() for t in density(_jitter(origin, count, 0, generator))))
+    point = Point(*(t.clone() for t in density(jitter(origin, count, 0, generator))))
     for attempt in range(1, _RETRIES):
         failed = (~is_finite(point)).nonzero().flatten()
         if not len(failed):
             return point
-        for old, new in zip(point, density(_jitter(origin, len(failed), attempt, generator)), strict=True):
+        for old, new in zip(point, density(jitter(origin, len(failed), attempt, generator)), strict=True):
             old[failed] = new
     # Some models are finite only very near their init.
     if is_finite(exact := density(origin.repeat(count, 1))).all():

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Block
 from torchmc.kernels import Report
 from torchmc.sampling.pages import Pages
 from torchmc.sampling.selection import Selection
-from torchmc.warmup.plan import Tuned
 
 
 class Notes(NamedTuple):
@@ -29,16 +29,23 @@ class Notes(NamedTuple):
 class Collector:
     """Keeps every `thin`-th transition, after dropping the first `skip` draws.
 
+    With no `selection`, only the notes are kept, and their log density is the latent one.
     Counts change only once the draws that they count are stored, so an interrupt may come at any time.
     """
 
     def __init__(
-        self, tuned: Tuned, selection: Selection, device: torch.device, thin: int, skip: int
+        self,
+        chains: Chains,
+        watched: Tensor,
+        selection: Selection | None,
+        device: torch.device,
+        thin: int,
+        skip: int,
     ) -> None:
-        self._geometry, self._watched, self._selection = tuned.chains.geometry, tuned.watched, selection
+        self._geometry, self._watched, self._selection = chains.geometry, watched, selection
         self.thin, self.skip = thin, skip
-        like = tuned.chains.state.point.position
-        self._widths = [selection.width, 1, len(tuned.watched), len(tuned.watched)]
+        like = chains.state.point.position
+        self._widths = [selection.width if selection else 0, 1, len(watched), len(watched)]
         self.store = Pages(len(like), sum(self._widths), like.new_empty(0, device=device))
         self._totals = like.new_zeros(0, len(like), 1 + len(Report._fields))
         self.transitions = like.new_zeros(len(like), dtype=torch.long)
@@ -71,7 +78,7 @@ class Collector:
         return Notes(log_density.squeeze(-1), latent, score, ticks, Report(*totals))
 
     def hardest(self, count: int) -> Tensor:
-        """The coordinates of `count` stored draws, favouring those slow to reach or badly fitted."""
+        """The columns of `count` stored draws, favouring those slow to reach or badly fitted."""
         slots = (self.transitions // self.thin).to(self.store.like.device)
         notes = self._notes(0, int(slots.max()))
         filled = torch.arange(len(notes.ticks), device=slots.device)[:, None] < slots
@@ -81,7 +88,7 @@ class Collector:
         ).cumsum(0)
         marks = (torch.arange(count, device=slots.device) + 0.5) / count * cumulative[-1]
         cells = filled.flatten().nonzero().flatten()[torch.searchsorted(cumulative, marks)]
-        return self.store.rows(cells)[:, : self._selection.free].to(self.transitions.device)
+        return self.store.rows(cells)[:, : self._widths[0]].to(self.transitions.device)
 
     def add(self, block: Block) -> None:
         finished = block.report.finished.long()
@@ -101,12 +108,12 @@ class Collector:
         kept = (finished * (counts % self.thin == 0)).flatten().nonzero().flatten()
         if len(kept):
             latent, log_density, score = (t.flatten(0, 1).index_select(0, kept) for t in block.points)
-            position, log_det = self._geometry.forward(latent)
-            notes = (
-                (log_density - log_det)[:, None],
-                *(t.index_select(1, self._watched) for t in (latent, score)),
-            )
-            self.store.write(cell[kept], torch.cat([*self._selection.columns(position), *notes], 1))
+            columns = []
+            if self._selection:
+                position, log_det = self._geometry.forward(latent)
+                columns, log_density = self._selection.columns(position), log_density - log_det
+            notes = log_density[:, None], *(t.index_select(1, self._watched) for t in (latent, score))
+            self.store.write(cell[kept], torch.cat([*columns, *notes], 1))
         self.transitions, self.slowest = counts[-1], slowest
 
     def halve(self) -> None:

@@ -1,5 +1,6 @@
 """Judges a run and packs it into a `Result`."""
 
+import warnings
 from dataclasses import replace
 
 import torch
@@ -9,13 +10,13 @@ from torchmc.diagnostics import verdict
 from torchmc.diagnostics.mixing import FEWEST_DRAWS
 from torchmc.kernels import Report
 from torchmc.model.precision import too_coarse
-from torchmc.result import Result
+from torchmc.result import ConvergenceWarning, Result
 from torchmc.sampling.collector import Notes
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection
 from torchmc.trees import each
 
-_BLOCKED_SHARE = 1e-3
+BLOCKED_SHARE = 1e-3
 _STUCK_RATIO = 10
 
 
@@ -62,36 +63,37 @@ def problems(run: Run) -> list[str]:
     coordinates = verdict.Coordinates([page[..., : selection.free] for page in pages], selection.name)
     found += verdict.divergences(notes.totals.diverged > 0, coordinates, float(measured.bulk.min()))
     # The score identities do not hold for a density that stops at an edge.
-    if not found and notes.totals.blocked.sum() <= _BLOCKED_SHARE * notes.totals.finished.sum():
+    if not found and notes.totals.blocked.sum() <= BLOCKED_SHARE * notes.totals.finished.sum():
         found += verdict.unexplored_tails(notes.latent, notes.score, coordinates)
     return found
 
 
-def _stats(notes: Notes, step: float) -> dict[str, Tensor]:
+def statistics(notes: Notes, step: Tensor | float) -> dict[str, Tensor]:
+    """`Result.stats`, from notes `[draw, chain, ...]`."""
     totals = notes.totals
     stats = {
         "lp": notes.log_density,
         "diverging": totals.diverged > 0,
         "n_steps": notes.ticks.long(),
         "acceptance_rate": totals.acceptance / totals.tried.clamp_min(1),
-        "step_size": torch.full_like(notes.log_density, step),
+        "step_size": torch.zeros_like(notes.log_density) + step,
         "refined": totals.refined.long(),
         "out_of_support": totals.blocked.long(),
         "reached_max_treedepth": totals.saturated > 0,
     }
-    return {name: t.T.clone(memory_format=torch.contiguous_format) for name, t in stats.items()}
+    return {name: t.transpose(0, 1).clone(memory_format=torch.contiguous_format) for name, t in stats.items()}
 
 
-def pack(run: Run, warnings: list[str], warmup_gradients: int) -> Result:
+def pack(run: Run, sentences: list[str], warmup_gradients: int) -> Result:
     """Moves the draws out of `run`."""
     collector, length = run.collector, run.length
-    stats = _stats(collector.notes(length), run.tuned.chains.step)
+    stats = statistics(collector.notes(length), run.tuned.chains.step)
     pages = collector.store.drain(collector.skip, collector.skip + length)
     return Result(
         draws=run.selection.parameters(pages, run.chain_count, length, collector.store.like),
         stats=stats,
-        converged=not warnings,
-        warnings=warnings,
+        converged=not sentences,
+        warnings=sentences,
         gradient_evaluations={"warmup": warmup_gradients, "sampling": run.gradients},
         choices=run.tuned.choices | {"thinning": f"one draw kept in {collector.thin}"},
     )
@@ -107,9 +109,25 @@ def interrupted(
     blank = selection.layout.origin.new_zeros(0, chains)
     return Result(
         draws=selection.parameters([], chains, 0, blank),
-        stats=_stats(Notes(blank, blank, blank, blank, Report(*[blank] * len(Report._fields))), 0.0),
+        stats=statistics(Notes(blank, blank, blank, blank, Report(*[blank] * len(Report._fields))), 0.0),
         converged=False,
         warnings=[f"Warmup was interrupted by {cause}, so there are no draws."],
         gradient_evaluations={"warmup": warmup_gradients, "sampling": 0},
         interrupted=True,
     )
+
+
+def attach(error: Exception, result: Result) -> None:
+    vars(error)["partial_result"] = result
+    error.add_note("The draws so far are in this exception's .partial_result.")
+
+
+def announced(result: Result) -> Result:
+    """Raise the result's warnings, at the line that called our caller."""
+    try:
+        for sentence in result.warnings:
+            warnings.warn(sentence, ConvergenceWarning, stacklevel=3)
+    except ConvergenceWarning as error:  # The caller has made warnings errors.
+        attach(error, result)
+        raise
+    return result

@@ -33,12 +33,15 @@ def require_room_for_chains(origin: torch.Tensor, chains: int) -> None:
     _require(_WORKING_COPIES * chains * origin.nbytes, origin.device, what, "Use fewer chains, or float32.")
 
 
-def require_room_for_draws(selection: Selection, request: Request, chains: int) -> None:
+def require_room_for_draws(
+    selection: Selection, request: Request, chains: int, observations: int = 1
+) -> None:
     origin = selection.layout.origin
     count = request.draws * chains if request.draws else request.ess
     width = selection.width + 2 * min(WATCHED, len(origin)) + _STATISTICS
     what = f"draws={request.draws:,} from {chains} chains" if request.draws else f"ess={request.ess:,}"
+    what += f" for {observations:,} observations" if observations > 1 else ""
     way_out = "Ask for fewer (thin= makes each draw count for more), or name the variables to keep=."
     if (device := request.device or origin.device).type != "cpu":
         way_out += " Or pass store_on='cpu'."
-    _require(count * width * origin.element_size(), device, what, way_out)
+    _require(observations * count * width * origin.element_size(), device, what, way_out)

@@ -40,7 +40,9 @@ class Run:
         thin = request.thin or max(1, int(time / _STORED_CORRELATION_TIME))
         # Warmup ends at a given tick, which favours costly places, so the first draws go.
         skip = math.ceil(_DISCARDED_TIMES * time / thin)
-        self.collector = Collector(tuned, selection, request.device or position.device, thin, skip)
+        self.collector = Collector(
+            tuned.chains, tuned.watched, selection, request.device or position.device, thin, skip
+        )
         self.monitor = Monitor(request.ess, superchains)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
         settling = 0 if superchains else draws_for_rhat(max(1, 0.7 * time), len(position), selection.width)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from torchmc.adaptation.fisher import Evidence, columns_for, fit_linear
 from torchmc.execution.chains import Chains
@@ -11,7 +12,7 @@ from torchmc.kernels import Unadjusted
 from torchmc.trees import each
 from torchmc.warmup.stragglers import restarted, stragglers
 from torchmc.warmup.window import Allowance, most_slices
-from torchmc_flows import Linear, Point, to_latent, to_model
+from torchmc_flows import Bijection, Linear, Point, to_latent, to_model
 
 _FIRST_STEP = 0.1
 _COHERENCE = 2.0
@@ -31,43 +32,61 @@ class Explored(NamedTuple):
     restarts: int
 
 
-def _near_equilibrium(points: Point, walled: bool) -> bool:
+def first_scale(gradient: Tensor) -> Tensor:
+    """A guess at each coordinate's scale, from the scores `[chain, ...]` at the starts."""
+    return gradient.abs().median(0).values.clamp(1e-2, 1e20).rsqrt()
+
+
+def near_equilibrium(points: Point, walled: bool = False) -> Tensor:
     """Whether latent points obey `E[-(x - mean) g] = 1`, with no chain still far below the others."""
     position, log_density, gradient = points
     size = position.shape[-1]
     virial = -((position - position.mean((0, 1))) * gradient).mean((0, 2))
     early, late = (half.mean(0) for half in log_density.tensor_split(2))
-    climb = (late - early).median() / (size / 2) ** 0.5
-    spread_out = walled or virial.median() > 0.3  # An edge of the support takes its share of the one.
-    return bool(spread_out and virial.median() < 1.6 and climb < 0.7 and virial.max() < 10)
+    climb, typical = (late - early).median(0).values / (size / 2) ** 0.5, virial.median(0).values
+    spread_out = (typical > 0.3) | walled  # An edge of the support takes its share of the one.
+    return spread_out & (typical < 1.6) & (climb < 0.7) & (virial.max(0).values < 10)
+
+
+def next_window(chains: int, elapsed: int) -> int:
+    return int(max(_SHORTEST_WINDOW, 48 / chains, elapsed / 5))
+
+
+def unadjusted_chains(engine: Engine, geometry: Bijection, point: Point) -> Chains:
+    return Chains(engine, Unadjusted(), geometry, _FIRST_STEP, _COHERENCE).start(point)
+
+
+def change_map(chains: Chains, geometry: Bijection, point: Point, step: Tensor, elapsed: int) -> None:
+    """Continue unadjusted chains from the model-space `point`, under a refitted map."""
+    chains.geometry = geometry
+    chains.bind(point)
+    # A better map allows a longer step at once, which the controller would take many ticks to find.
+    step = step.clamp_min(_FIRST_STEP / (1 + elapsed))
+    chains.state = chains.state._replace(point=to_latent(geometry, point), step=step)
 
 
 def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
     position = point.position
     chain_count, size = position.shape
-    scale = point.gradient.abs().median(0).values.clamp(1e-2, 1e20).rsqrt()
-    linear = Linear.diagonal(position.mean(0), scale, columns_for(size))
-    chains = Chains(engine, Unadjusted(), linear, _FIRST_STEP, _COHERENCE).start(point)
+    linear = Linear.diagonal(position.mean(0), first_scale(point.gradient), columns_for(size))
+    chains = unadjusted_chains(engine, linear, point)
     evidence, calm, restarts = Evidence(), 0, 0
     limit = min(_MOST_TICKS, allowance.left * 0.4)
     while calm < 2 and evidence.now < limit:
-        ticks = int(max(_SHORTEST_WINDOW, 48 / chain_count, evidence.now / 5))
+        ticks = next_window(chain_count, evidence.now)
         latent, _, _, walled = allowance.run(chains, "exploring", ticks, ticks)
         points = to_model(linear, latent)
         point = each(lambda t: t[-1], points)
         evidence.add(points, ticks)
-        calm = calm + 1 if _near_equilibrium(latent, walled) else 0
+        calm = calm + 1 if near_equilibrium(latent, walled) else 0
         step = chains.state.step
         if evidence.now > _PATIENCE and (stuck := stragglers(latent)).any():
             point, restarts, calm = restarted(point, stuck), restarts + int(stuck.sum()), 0
             step = torch.where(stuck, _FIRST_STEP, step)
             evidence.forget(stuck)
         recent = evidence.recent(most_slices(position, _FIT_SLICES))
-        linear = chains.geometry = fit_linear(*recent, linear, apart=not calm, walled=walled and calm > 0)
-        chains.bind(point)
-        # A better map allows a longer step at once, which the controller would take many ticks to find.
-        step = step.clamp_min(_FIRST_STEP / (1 + evidence.now))
-        chains.state = chains.state._replace(point=to_latent(linear, point), step=step)
+        linear = fit_linear(*recent, linear, apart=not calm, walled=walled and calm > 0)
+        change_map(chains, linear, point, step, evidence.now)
     seen = evidence.batches[-1][1] if evidence.now else each(lambda t: t[None], point)
     seen = each(lambda past, now: torch.cat([past, now[None]]), seen, point)
     return Explored(seen, calm < 2 and limit < _MOST_TICKS, linear, evidence, restarts)

@@ -11,9 +11,10 @@ from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, fit
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine, tick_work
 from torchmc.kernels import GHMC, WALNUTS, Kernel
+from torchmc.model.starts import is_finite
 from torchmc.trees import each
 from torchmc.warmup.explore import Explored
-from torchmc.warmup.trial import FIRST_WINDOW, Trial, bend
+from torchmc.warmup.trial import FIRST_WINDOW, Trial, bend, linear_and_flow
 from torchmc.warmup.window import Allowance, most_slices
 from torchmc_flows import Linear, Point
 
@@ -188,6 +189,23 @@ def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
         k: v for k, v in choices.items() if k != "linear map"
     }
     return Tuned(trial.chains, cost / trial.ticks_per_transition, cost, watched, trial.hierarchy, choices)
+
+
+def warm_start(tuned: Tuned, allowance: Allowance) -> Tuned | None:
+    """Carry tuning over to a model that has changed; None if it no longer suits."""
+    chains = tuned.chains
+    if not is_finite(chains.state.point).all():
+        return None
+    fitted = FittedFlow(*linear_and_flow(chains.geometry), tuned.hierarchy)
+    trial = _trial_of(fitted, chains, each(lambda t: t[None], chains.point))
+    trial.chains.coherence = chains.coherence
+    bearable = 2 * max(_CHEAP, tuned.cost)
+    trial.advance(allowance)
+    _lengthen(trial, allowance, max(2 * _FLOW_WINDOW, int(4 * bearable)))
+    if not trial.settled or trial.cost > bearable:
+        return None
+    why = f"kept the earlier tuning: {trial.cost:.1f} gradients per effective draw"
+    return _frozen(trial, tuned.choices | {"warm start": why})
 
 
 def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | None:

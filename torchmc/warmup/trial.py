@@ -1,6 +1,7 @@
 """Adjusted warmup of one kernel in one geometry: tunes it, and measures what a draw costs."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,11 @@ def _widest_scale(position: Tensor) -> float:
 def _least_ess(series: Tensor) -> Tensor:
     halves = split(series)
     return ess(torch.cat([halves, (halves - halves.mean((1, 2), keepdim=True)).abs()])).view(2, -1).amin(0)
+
+
+def linear_and_flow(geometry: Any) -> tuple[Linear, Bijection | None]:
+    """The parts of a trial's geometry."""
+    return (geometry, None) if isinstance(geometry, Linear) else geometry
 
 
 class Trial:

@@ -1,0 +1,108 @@
+"""Many posteriors in one call."""
+
+import pytest
+import torch
+from torch.distributions import Gamma, Poisson, constraints
+
+import torchmc
+from tests.checks import SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_moments, sample, standard_normal
+from torchmc.observations.batch import Batch
+
+
+def shifted(x, centre):
+    return standard_normal(x - centre)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scales_four_decades_apart_are_each_tuned_on_their_own(generator, dtype):
+    scale = torch.logspace(-2, 2, 20, dtype=dtype)
+    centre = 5 * scale[:, None] * torch.randn(20, 3, generator=generator, dtype=dtype)
+    mixing = torch.randn(20, 3, 3, generator=generator, dtype=dtype) + 3 * torch.eye(3)
+    result = sample(
+        lambda x, row: standard_normal(row["mixing"] @ (x - row["centre"]) / row["scale"]),
+        torch.zeros(3, dtype=dtype),
+        observations={"centre": centre, "scale": scale, "mixing": mixing.numpy()},
+    )
+    assert result.choices["observations"] == "20 side by side, 0 one at a time"
+    assert result.observation_converged.all() and result.draws.shape[:3] == result.stats["lp"].shape
+    assert result.stats["n_steps"].float().mean((0, 1)).max() < 3
+    whitened = (mixing[7] @ (result.draws[2, 5, 7] - centre[7])) / scale[7]
+    torch.testing.assert_close(result.stats["lp"][2, 5, 7], standard_normal(whitened), rtol=0, atol=1e-3)
+    assert_moments(result.draws, centre, mixing.inverse().square().sum(-1) * scale[:, None] ** 2)
+
+
+def test_constraints_args_and_files(tmp_path):
+    def log_prob(p, counts, prior):
+        return Gamma(prior, 1).log_prob(p["rate"]) + Poisson(p["rate"]).log_prob(counts).sum()
+
+    counts = torch.tensor([[0.0, 0], [1, 3], [900, 1000]])
+    result = sample(log_prob, {"rate": 1.0}, constraints=constraints.positive, args=2.0, observations=counts)
+    shape, rates = 2 + counts.sum(1), result.draws["rate"]
+    assert_moments(rates, shape / 3, shape / 9)
+    assert result.stats["lp"].shape == rates.shape
+    assert result.summary()["rate[2]"]["ess_bulk"] >= 1000
+    assert result.to_arviz().posterior["rate"].dims == ("chain", "draw", "observation")
+    result.save(tmp_path / "result.pt")
+    assert torchmc.Result.load(tmp_path / "result.pt").observation_converged.tolist() == [True] * 3
+
+
+def test_funnels_are_right_in_their_necks():
+    result = sample(
+        **SCHOOLS | {"log_prob": lambda p, _: SCHOOLS["log_prob"](p)}, observations=torch.zeros(3), ess=4000
+    )
+    shares = (result.draws["tau"].log() < SCHOOLS_LOG_TAU_TAILS[0]).float().mean((0, 1))
+    assert ((shares > 0.03) & (shares < 0.075)).all()
+
+
+def test_one_bad_observation_is_named_and_spoils_no_other():
+    def log_prob(x, gap):
+        return torch.logaddexp(standard_normal((x - gap) / 0.1), standard_normal((x + gap) / 0.1))
+
+    with pytest.warns(torchmc.ConvergenceWarning, match="Observation 1: "):
+        result = sample(
+            log_prob, torch.zeros(2), observations=torch.tensor([0.0, 1, 0]), max_gradients=50_000
+        )
+    assert result.observation_converged.tolist() == [True, False, True] and not result.converged
+    assert_moments(result.draws[:, :, [0, 2]], 0, 0.01)
+
+
+def test_a_branch_on_the_observation_is_followed():
+    with pytest.warns(torchmc.PerformanceWarning, match="one at a time"):
+        result = sample(lambda x, c: shifted(x, 3 if c > 0 else 0), torch.zeros(1), observations=[0.0, 1.0])
+    assert_moments(result.draws[..., 0], [0, 3], 1)
+
+
+def test_a_seed_and_a_number_of_draws_are_kept():
+    first, second = (
+        sample(shifted, torch.zeros(2), observations=torch.eye(2), draws=300, chains=4) for _ in "12"
+    )
+    assert first.draws.shape == (4, 300, 2, 2) and torch.equal(first.draws, second.draws)
+    with pytest.warns(torchmc.ConvergenceWarning, match="too few"):
+        sample(shifted, torch.zeros(2), observations=torch.eye(2), draws=5)
+
+
+def test_ctrl_c_keeps_the_observations_that_are_done(monkeypatch):
+    def all_but_the_last(*args):
+        finished, passed = real(*args)
+        if calls:
+            raise KeyboardInterrupt
+        calls.append(None)
+        return finished._replace(
+            observations=finished.observations[:1],
+            columns=finished.columns[:, :, :1],
+            stats={name: t[:, :, :1] for name, t in finished.stats.items()},
+        ), ~passed
+
+    real, calls = Batch._judge, []
+    monkeypatch.setattr(Batch, "_judge", all_but_the_last)
+    with pytest.warns(torchmc.ConvergenceWarning, match="after 1 of 2"):
+        result = sample(shifted, torch.zeros(2), observations=torch.eye(2))
+    assert result.interrupted and result.draws[:, :, 1].isnan().all()
+    assert_moments(result.draws[:, :, 0], [1, 0], 1)
+
+
+def test_bad_observations_are_refused():
+    with pytest.raises(ValueError, match="share a leading axis"):
+        sample(shifted, torch.zeros(2), observations={"a": torch.zeros(2), "b": torch.zeros(3)})
+    with pytest.raises(ValueError, match="observation 1"):
+        sample(shifted, torch.zeros(2), observations=torch.tensor([0, torch.nan]))

@@ -1,0 +1,73 @@
+"""Pyro models, as they are written, against their exact posteriors."""
+
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+
+import torchmc.pyro
+from tests.checks import assert_mean, assert_moments
+
+
+def sample(model, **options):
+    return torchmc.pyro.sample(model, seed=0, progress=False, **options)
+
+
+def test_nested_plates_supports_masks_and_scales():
+    def model(counts, *, seen):
+        pyro.sample("shares", dist.Dirichlet(torch.tensor([1.0, 2, 3])))
+        pyro.sample("factor", dist.LKJCholesky(2, 1.0))
+        with pyro.plate("groups", 2):
+            rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+            pyro.deterministic("wait", 1 / rate)
+            with pyro.plate("days", 3), pyro.poutine.mask(mask=seen), pyro.poutine.scale(scale=2.0):
+                pyro.sample("counts", dist.Poisson(rate), obs=counts)
+        for i in pyro.plate("one by one", 2):
+            pyro.sample(f"chance {i}", dist.Beta(2.0, 2.0 + i))
+
+    counts, seen = (
+        torch.tensor([[1.0, 7], [2, 9], [50, 8]]).double(),
+        torch.tensor([[1, 1], [1, 1], [0, 1]]).bool(),
+    )
+    stream = torch.get_rng_state()
+    draws = sample(model, args=(counts,), kwargs={"seen": seen}).draws
+    shape, rate = 2 + 2 * (counts * seen).sum(0), 1 + 2 * seen.sum(0)
+    assert_moments(draws["rate"], shape / rate, shape / rate**2)
+    assert_mean(draws["shares"], [1 / 6, 2 / 6, 3 / 6])
+    assert_moments(draws["factor"][..., 1, 0], 0, 1 / 3)
+    assert_mean(draws["chance 1"], 0.4)
+    assert torch.equal(draws["wait"], 1 / draws["rate"]) and draws["rate"].dtype == torch.float64
+    assert torch.equal(stream, torch.get_rng_state())
+
+
+def test_a_support_that_depends_on_another_site():
+    def model():
+        pyro.sample("part", dist.Uniform(0, pyro.sample("whole", dist.Gamma(2.0, 1.0))))
+
+    draws = sample(model).draws
+    assert set(draws) == {"part", "whole"}
+    assert_moments(draws["part"], 1, 1)
+    assert_moments(draws["whole"], 2, 2)
+
+
+def test_discrete_sites_are_summed_out():
+    def model(y):
+        share = pyro.sample("share", dist.Beta(1.0, 1.0))
+        with pyro.plate("data", len(y)):
+            upper = pyro.sample("upper", dist.Bernoulli(share))
+            pyro.sample("y", dist.Normal(20 * upper, 1), obs=y)
+
+    assert_moments(sample(model, args=torch.tensor([0.0, 20, 20, 20])).draws["share"], 4 / 6, 8 / 252)
+
+
+def test_what_mcmc_cannot_sample_is_refused():
+    def subsampling():
+        with pyro.plate("rows", 10, subsample_size=3):
+            pyro.sample("x", dist.Normal(0, 1))
+
+    with pytest.raises(ValueError, match="'rows' subsamples"):
+        sample(subsampling)
+    with pytest.raises(ValueError, match="'count' is discrete"):
+        sample(lambda: pyro.sample("count", dist.Poisson(3.0)))
+    with pytest.raises(ValueError, match=r"init names \['y'\]"):
+        sample(lambda: pyro.sample("x", dist.Normal(0, 1)), init={"y": 1.0})

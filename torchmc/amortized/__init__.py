@@ -1,0 +1,1 @@
+"""Posteriors that an encoder proposes and a few adjusted steps refine."""
