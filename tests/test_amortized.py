@@ -40,7 +40,10 @@ def bent_flow():
 
 @pytest.mark.parametrize("flow", [lambda: False, lambda: True, bent_flow], ids=["normal", "iaf", "own flow"])
 def test_annealing_finds_the_exact_likelihood_from_an_untrained_encoder(decoder, flow):
-    neutra, x = torchmc.NeuTra(nn.Linear(6, 8), 8, 3, flow=flow()), decoder.marginal().sample((40,))
+    neutra, x = (
+        torchmc.NeuTra(nn.Sequential(nn.Linear(6, 8), nn.Tanh()), 8, 3, flow=flow()),
+        decoder.marginal().sample((40,)),
+    )
     error = neutra.log_likelihood(decoder.log_joint, x, chains=32, stages=300) - decoder.marginal().log_prob(
         x
     )

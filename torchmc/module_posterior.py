@@ -82,7 +82,7 @@ class ModulePosterior:
         prior: Prior | Mapping[str, Prior],
         *,
         parameters: str | Iterable[str] | None = None,
-        extras: Mapping[str, Distribution] | None = None,
+        extras: Mapping[str, Any] | None = None,
     ) -> None:
         self.module, self._likelihood, self._extras = module, likelihood, dict(extras or {})
         weights = dict(module.named_parameters())
@@ -171,9 +171,12 @@ class ModulePosterior:
             **options,
         )
 
-    def _distributions(self, params: dict[str, Tensor]) -> dict[str, Distribution]:
+    def _distributions(self, params: dict[str, Tensor]) -> dict[str, Any]:
         extras = {name: params[name] for name in self._extras}
-        priors = {name: p(extras) if _is_function(p) else p for name, p in self._priors.items()}
+        priors = {
+            name: p if isinstance(p, Distribution) or not callable(p) else p(extras)
+            for name, p in self._priors.items()
+        }
         return priors | self._extras
 
     def _tensors(self, data: Any) -> Any:
@@ -198,10 +201,6 @@ class ModulePosterior:
     def _pointwise(self, params: dict[str, Tensor], inputs: Any, targets: Any) -> Tensor:
         distribution = self._predictive(params, inputs)
         return distribution.log_prob(_aligned(self._tensors(targets), _shape_of(distribution, "likelihood")))
-
-
-def _is_function(prior: Any) -> bool:
-    return callable(prior) and not isinstance(prior, Distribution)
 
 
 def _aligned(targets: Any, shape: torch.Size) -> Tensor:

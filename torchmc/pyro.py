@@ -163,6 +163,8 @@ def sample(
     **options: Any,
 ) -> Result:
     """Draw the latent sites of `model(*args, **kwargs)`. Other options are those of `torchmc.sample`."""
+    if options.get("observations") is not None:
+        raise ValueError("observations does not work with a Pyro model. Put the observations in a plate.")
     density = PyroModel(model, args, kwargs, init)
     result = one_call.sample(density, density.init, constraints=density.constraints, **options)
     if set(result.draws) != set(density.init) or not result.stats["lp"].numel():

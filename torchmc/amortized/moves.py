@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Mover:
 
     def _noise(self, point: Point) -> Noise:
         like = point.position
-        source = {"generator": self._generator, "dtype": like.dtype, "device": like.device}
+        source: dict[str, Any] = {"generator": self._generator, "dtype": like.dtype, "device": like.device}
         return Noise(torch.randn(like.shape, **source), torch.rand(KERNEL.uniforms, len(like), **source))
 
 

@@ -62,10 +62,9 @@ class _Group(NamedTuple):
 
 
 def _merged(early: Notes, late: Notes) -> Notes:
-    log_density, latent, score, *totals = each(lambda a, b: torch.cat([a, b]), early, late)
-    return Notes(
-        log_density[1::2], latent[1::2], score[1::2], *each(lambda t: t[::2] + t[1::2], tuple(totals))
-    )
+    both = each(lambda a, b: torch.cat([a, b]), early, late)
+    ticks, totals = each(lambda t: t[::2] + t[1::2], (both.ticks, both.totals))
+    return Notes(both.log_density[1::2], both.latent[1::2], both.score[1::2], ticks, totals)
 
 
 class Batch(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmc import options
 from torchmc.diagnostics.monitor import FEWEST_DRAWS, draws_for_rhat
 from torchmc.execution.engine import Engine
-from torchmc.kernels import GHMC, Report
+from torchmc.kernels import GHMC
 from torchmc.model.density import PerformanceWarning
 from torchmc.model.layout import as_dict
 from torchmc.observations.batch import Batch, Finished, Plan
@@ -22,7 +22,6 @@ from torchmc.progress import Progress
 from torchmc.result import Result
 from torchmc.sampler import Sampler
 from torchmc.sampling import conclusion
-from torchmc.sampling.collector import Notes
 from torchmc.sampling.memory import require_room_for_draws
 from torchmc.sampling.selection import Selection
 from torchmc.tracing import Untraceable
@@ -62,8 +61,7 @@ class Survey:
         self._draws = {
             k: like.new_full((len(t), draws, count, *t.shape[2:]), math.nan) for k, t in shapes.items()
         }
-        blank = like.new_zeros(draws, first._chains, count)
-        self._stats = conclusion.statistics(Notes(*[blank] * 4, Report(*[blank] * len(Report._fields))), 0.0)  # type: ignore[call-arg]
+        self._stats = conclusion.blank_statistics(like.new_zeros(draws, first._chains, count))
         self._done, self._converged = (torch.zeros(count, dtype=torch.bool, device="cpu") for _ in range(2))
         self._gradients = {"warmup": first._engine.evaluations, "sampling": 0}
         self._problems: dict[int, str] = {}
@@ -86,10 +84,9 @@ class Survey:
 
     def _sampler(self, index: int, seed: int | None) -> Sampler:
         args = self._observations[index], *options.arguments(self._setup["args"])
+        setup: dict[str, Any] = self._setup | {"args": args, "seed": seed, "progress": False}
         try:
-            return Sampler(
-                self._log_prob, self._init, **self._setup | {"args": args, "seed": seed, "progress": False}
-            )
+            return Sampler(self._log_prob, self._init, **setup)
         except Exception as error:
             error.add_note(f"This is observation {index}.")
             raise

@@ -84,6 +84,10 @@ def statistics(notes: Notes, step: Tensor | float) -> dict[str, Tensor]:
     return {name: t.transpose(0, 1).clone(memory_format=torch.contiguous_format) for name, t in stats.items()}
 
 
+def blank_statistics(zeros: Tensor) -> dict[str, Tensor]:
+    return statistics(Notes(zeros, zeros, zeros, zeros, Report(*[zeros] * len(Report._fields))), 0.0)
+
+
 def pack(run: Run, sentences: list[str], warmup_gradients: int) -> Result:
     """Moves the draws out of `run`."""
     collector, length = run.collector, run.length
@@ -109,7 +113,7 @@ def interrupted(
     blank = selection.layout.origin.new_zeros(0, chains)
     return Result(
         draws=selection.parameters([], chains, 0, blank),
-        stats=statistics(Notes(blank, blank, blank, blank, Report(*[blank] * len(Report._fields))), 0.0),
+        stats=blank_statistics(blank),
         converged=False,
         warnings=[f"Warmup was interrupted by {cause}, so there are no draws."],
         gradient_evaluations={"warmup": warmup_gradients, "sampling": 0},
