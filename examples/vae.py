@@ -67,6 +67,6 @@ for (method, options), axes in zip(METHODS.items(), rows, strict=True):
         likelihood = torch.cat(parts).mean()
         print(f"{method}, seed {seed}: held-out log-likelihood {likelihood:.2f}, trained in {seconds:.0f} s")
     dreams = decoder.logits(torch.randn(14, LATENT)).sigmoid().detach().view(-1, 28, 28)
-    axes.imshow(torch.cat(list(dreams), 1), cmap="gray_r")
+    axes.imshow(torch.cat(list(dreams), 1).numpy(), cmap="gray_r")
     axes.set(title=f"{method}: {likelihood:.1f} nats", xticks=[], yticks=[])
 figure.savefig("vae.png")
