@@ -94,6 +94,21 @@ def test_training_with_a_short_last_batch_reaches_the_true_likelihood(decoder):
     assert neutra.step_size > 0.5
 
 
+def test_a_validation_loop_works_in_inference_mode():
+    def figures():
+        x, stream = torch.ones(4, 2), torch.Generator().manual_seed(0)
+        annealed = neutra.log_likelihood(log_joint, x, stages=3, generator=stream)
+        return annealed, neutra.loss(log_joint, x, generator=stream).detach()
+
+    def log_joint(z, x):
+        return -(z * x).square().sum(-1)
+
+    neutra = torchmc.NeuTra(nn.Linear(2, 4), 4, 2).eval()
+    with torch.inference_mode():
+        inside = figures()
+    torch.testing.assert_close(inside, figures())
+
+
 def test_wrong_shapes_are_named(decoder):
     with pytest.raises(ValueError, match="features=7"):
         torchmc.NeuTra(nn.Linear(6, 8), 7, 3).loss(decoder.log_joint, torch.zeros(5, 6))

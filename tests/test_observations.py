@@ -101,6 +101,17 @@ def test_ctrl_c_keeps_the_observations_that_are_done(monkeypatch):
     assert_moments(result.draws[:, :, 0], [1, 0], 1)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(mode):
+    def draws():
+        rows = torch.tensor([1.0, 2.0])
+        return sample(lambda x, row: standard_normal(x * row), torch.zeros(2), observations=rows).draws
+
+    with mode():
+        inside = draws()
+    assert torch.equal(inside, draws())
+
+
 def test_bad_observations_are_refused():
     with pytest.raises(ValueError, match="share a leading axis"):
         sample(shifted, torch.zeros(2), observations={"a": torch.zeros(2), "b": torch.zeros(3)})

@@ -32,6 +32,7 @@ class Progress:
     def observations(self, done: int, total: int) -> None:
         if self._bar is not None:
             self._bar.unit, self._bar.unit_scale, self._bar.total = " observations", False, total
+            self._bar.refresh()
             self._bar.update(done - self._bar.n)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from torchmc import options
 from torchmc.adaptation.step_size import nudged
@@ -30,6 +31,8 @@ def _checked(log_joint: LogJoint, latent: Tensor, x: Any) -> Tensor:
 
 
 def _joint(log_joint: LogJoint, x: Any) -> Target:
+    x = tree_map_only(Tensor, lambda t: t.clone() if t.is_inference() else t, x)
+
     def evaluate(position: Tensor) -> Point:
         with torch.inference_mode(False), torch.enable_grad():
             leaf = position.detach().clone().requires_grad_()
@@ -99,7 +102,7 @@ class NeuTra(nn.Module):
         self, log_joint: LogJoint, x: Any, chains: int = 1, generator: torch.Generator | None = None
     ) -> Tensor:
         """Minus the mean ELBO. Its gradient trains `q` by the ELBO, and the model on the refined draws."""
-        if not self.steps:
+        if not self.steps or not torch.is_grad_enabled():  # Refinement changes only the gradient.
             return -self.elbo(log_joint, x, chains, generator).mean()
         context = self._encode(x)
         noise = self._noise(context, chains, generator)

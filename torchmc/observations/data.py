@@ -19,7 +19,8 @@ class Observations:
     def __init__(self, given: Any) -> None:
         self._names = list(given) if isinstance(given, Mapping) else None
         parts = given.values() if isinstance(given, Mapping) else [given]
-        self.tensors = [as_tensor(part, "observations") for part in parts]
+        tensors = (as_tensor(part, "observations") for part in parts)
+        self.tensors = [t.clone() if t.is_inference() else t for t in tensors]
         lengths = {t.shape[:1] for t in self.tensors}
         if len(lengths) != 1 or lengths & {(), (0,)}:
             shapes = [tuple(t.shape) for t in self.tensors]

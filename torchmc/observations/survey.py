@@ -38,6 +38,7 @@ _NAMED = 5
 class Survey:
     """`setup` holds the options of `Sampler`, and `asked` the arguments of `options.request`."""
 
+    @torch.inference_mode(False)
     def __init__(
         self, log_prob: Callable[..., Any], init: Any, observations: Any, setup: dict[str, Any], asked: tuple
     ) -> None:
