@@ -52,7 +52,7 @@ def _minibatch_densities(
 
 
 class Sampler:
-    """Persistent chains on one model. The options are those of `sample`, and one more.
+    """Persistent chains on one model. It takes the set-up options of `sample`, except `observations`.
 
     Args:
         adapt: Whether `step` retunes slowly while the model changes, and for 32 steps after.

@@ -111,10 +111,8 @@ class Batch(NamedTuple):
         notes = _merged(group.notes, notes) if group.notes else notes
         refined, tried = (t.sum((0, 1)) for t in (notes.totals.refined, notes.totals.tried))
         punctual = (collector.transitions >= needed).view(-1, len(like)).all(0)
-        kept, group = (
-            punctual & (refined <= STIFF_SHARE * tried),
-            _Group(group.observations, group.tunings._replace(point=point), notes),
-        )
+        kept = punctual & (refined <= STIFF_SHARE * tried)
+        group = _Group(group.observations, group.tunings._replace(point=point), notes)
         return group if kept.all() else group.part(kept)
 
     def _judge(self, group: _Group) -> tuple[Finished, Tensor]:
