@@ -6,6 +6,7 @@ from torch.distributions import Gamma, Poisson, constraints
 
 import torchmc
 from tests.checks import SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_moments, sample, standard_normal
+from torchmc.observations import survey
 from torchmc.observations.batch import Batch
 
 
@@ -117,3 +118,60 @@ def test_bad_observations_are_refused():
         sample(shifted, torch.zeros(2), observations={"a": torch.zeros(2), "b": torch.zeros(3)})
     with pytest.raises(ValueError, match="observation 1"):
         sample(shifted, torch.zeros(2), observations=torch.tensor([0, torch.nan]))
+
+
+def _regressed(x, row, offset):
+    return standard_normal((x - offset) / row["scale"] - row["centre"])
+
+
+def _survey(**options):
+    rows = {"scale": torch.logspace(-2, 2, 6), "centre": torch.arange(12.0).view(6, 2)}
+    options = {"observations": rows, "args": torch.zeros(()), "seed": 0, "progress": False} | options
+    return torchmc.Sampler(_regressed, torch.zeros(2), **options), rows
+
+
+@pytest.mark.parametrize("options", [{}, {"tune": 150}], ids=["side by side", "one at a time"])
+def test_steps_follow_every_observations_own_posterior(options):
+    sampler, rows = _survey(**options)
+    for offset in torch.linspace(0, 0.05, 40):
+        sampler.step(offset)
+    draws = torch.stack([sampler.step() for _ in range(400)], 1)[:, 40:]
+    assert draws.shape == (8, 360, 6, 2) and not draws.requires_grad
+    assert_moments((draws - 0.05) / rows["scale"][:, None], rows["centre"], 1)
+    result = sampler.run(ess=400)
+    assert_moments((result.draws - 0.05) / rows["scale"][:, None], rows["centre"], 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"tune": 50}], ids=["side by side", "one at a time"])
+def test_a_restored_survey_takes_the_same_steps(options, tmp_path):
+    first, second = _survey(**options)[0], _survey(**options, seed=1)[0]
+    offsets = torch.linspace(0, 0.01, 30)
+    for offset in offsets[:10]:
+        first.step(offset)
+    torch.save(first.state_dict(), tmp_path / "state.pt")
+    second.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    assert all(torch.equal(first.step(offset), second.step(offset)) for offset in offsets[10:])
+    with pytest.raises(ValueError, match="observations"):
+        torchmc.Sampler(standard_normal, torch.zeros(2)).load_state_dict(first.state_dict())
+
+
+def test_a_checkpoint_resumes_between_batches(monkeypatch, tmp_path):
+    def run(rows=None, **options):
+        rows = torch.eye(6)[:, :2] if rows is None else rows
+        return sample(shifted, torch.zeros(2), observations=rows, **options)
+
+    def second_fails(*args):
+        calls.append(None)
+        if len(calls) == 2:
+            raise OSError("pre-empted")
+        return real(*args)
+
+    monkeypatch.setattr(survey, "_BATCH_ELEMENTS", 32)
+    whole, real, calls = run(), Batch.sample, []
+    saving = {"checkpoint": tmp_path / "run.pt", "checkpoint_every": 0}
+    monkeypatch.setattr(Batch, "sample", second_fails)
+    with pytest.raises(OSError, match="pre-empted"):
+        run(**saving)
+    assert torch.equal(run(**saving).draws, whole.draws) and len(calls) == 4
+    with pytest.raises(ValueError, match="has observations"):
+        run(torch.eye(6)[:, [0, 5]], **saving)

@@ -5,9 +5,8 @@ from torchmc.kernels import GHMC, WALNUTS
 from torchmc.model.constraints import ordered
 from torchmc.model.density import PerformanceWarning
 from torchmc.module_posterior import ModulePosterior
-from torchmc.one_call import sample
 from torchmc.result import ConvergenceWarning, Result
-from torchmc.sampler import Sampler
+from torchmc.sampler import Sampler, sample
 
 __all__ = [
     "GHMC",

@@ -38,6 +38,27 @@ def seed(value: Any) -> int | None:
     return number and number % 2**64
 
 
+class Setup(NamedTuple):
+    """The set-up options of `Sampler`, checked."""
+
+    log_prob: Callable[..., Any]
+    init: Any
+    constraints: Any
+    args: tuple[Any, ...]
+    batched: bool
+    with_gradient: bool
+    starts: Any
+    tune: int | None
+    chains: int | None
+    chunk_size: int | None
+    kernel: Kernel | None
+    flow: Any
+    minibatch: Callable[[], Any] | None
+    adapt: bool
+    compile: Any
+    seed: int | None
+
+
 class Request(NamedTuple):
     """Exactly `draws` draws a chain, or else until `ess`; either way within `budget` gradients.
 
@@ -95,6 +116,12 @@ def switch(name: str, value: Any, *others: str) -> Any:
     value = bool(value) if isinstance(value, np.bool_) else value
     if not isinstance(value, bool) and not (isinstance(value, str) and value in others):
         raise ValueError(f"{name} must be one of {[True, False, *others]}; got {value!r}.")
+    return value
+
+
+def log_prob(value: Any) -> Callable[..., Any]:
+    if not callable(value):
+        raise TypeError(f"log_prob must be a function or nn.Module; got {type(value).__name__}.")
     return value
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.utils._pytree import tree_leaves
 
-from torchmc import one_call, options
+from torchmc import options, sampler
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
 from torchmc.result import Result
 
@@ -166,7 +166,7 @@ def sample(
     if options.get("observations") is not None:
         raise ValueError("observations does not work with a Pyro model. Put the observations in a plate.")
     density = PyroModel(model, args, kwargs, init)
-    result = one_call.sample(density, density.init, constraints=density.constraints, **options)
+    result = sampler.sample(density, density.init, constraints=density.constraints, **options)
     if set(result.draws) != set(density.init) or not result.stats["lp"].numel():
         return result
     return dataclasses.replace(result, draws=result.map(density.sites))

@@ -12,11 +12,14 @@ from torchmc.adaptation.variational import own_transform
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC, WALNUTS, Kernel, Noise
-from torchmc.trees import leaves, refill
+from torchmc.trees import each, leaves, refill
 from torchmc.warmup.plan import FlowOption, Tuned
-from torchmc_flows import IAF, Composed, Layer, Linear, ModuleFlow, Point, Warp
+from torchmc_flows import IAF, Composed, Layer, Linear, ModuleFlow, PerObservation, Point, Warp
 
-_MAPS = {kind.__name__: kind for kind in (Composed, IAF, Layer, Linear, Warp, Hierarchy, Level, Conditionals)}
+_MAPS = {
+    kind.__name__: kind
+    for kind in (Composed, IAF, Layer, Linear, PerObservation, Warp, Hierarchy, Level, Conditionals)
+}
 _KERNELS = {kind.__name__: kind for kind in (GHMC, WALNUTS)}
 
 
@@ -51,16 +54,20 @@ def _geometry(plain: Any, like: Tensor, flow: FlowOption) -> Any:
     return kind(*(_geometry(plain[name], like, flow) for name in kind._fields))
 
 
-def snapshot_tuned(tuned: Tuned) -> dict[str, Any]:
-    chains: Any = tuned.chains
+def snapshot_chains(chains: Any) -> dict[str, Any]:
     name = type(chains.kernel).__name__
     return {
         "kernel": name,
         "settings": dataclasses.asdict(chains.kernel) if type(chains.kernel) is _KERNELS.get(name) else None,
         "geometry": _plain(chains.geometry),
-        "step": chains.step,
+        "step": each(Tensor.clone, chains.step),
         "coherence": chains.coherence,
         "state": [t.clone() for t in leaves(chains.state)],
+    }
+
+
+def snapshot_tuned(tuned: Tuned) -> dict[str, Any]:
+    return snapshot_chains(tuned.chains) | {
         "correlation_time": tuned.correlation_time,
         "cost": tuned.cost,
         "hierarchy": tuned.hierarchy and _plain(tuned.hierarchy),
@@ -69,9 +76,9 @@ def snapshot_tuned(tuned: Tuned) -> dict[str, Any]:
     }
 
 
-def restore_tuned(
+def restore_chains(
     saved: dict[str, Any], engine: Engine, like: Tensor, kernel: Kernel | None, flow: FlowOption
-) -> Tuned:
+) -> Chains:
     """`like` is `[chain, d]`. A kernel or flow of the user's own cannot be saved, so it is passed again."""
     state = [_placed(t, like) for t in saved["state"]]
     if state[0].shape != like.shape:
@@ -83,13 +90,19 @@ def restore_tuned(
         kernel = _KERNELS[saved["kernel"]](**saved["settings"])
     if kernel is None or type(kernel).__name__ != saved["kernel"]:
         raise ValueError(f"This state was tuned for the kernel {saved['kernel']}; pass one as kernel=.")
-    chains = Chains(
-        engine, kernel, _geometry(saved["geometry"], like, flow), saved["step"], saved["coherence"]
-    )
+    step = each(lambda t: _placed(t, like), saved["step"])
+    chains = Chains(engine, kernel, _geometry(saved["geometry"], like, flow), step, saved["coherence"])
     point = Point(*state[:3])
     chains.bind(point)
     blank = kernel.start(point, chains.tuning, Noise(like, like.new_zeros(kernel.uniforms, len(like))))
     chains.state = refill(blank, state)
+    return chains
+
+
+def restore_tuned(
+    saved: dict[str, Any], engine: Engine, like: Tensor, kernel: Kernel | None, flow: FlowOption
+) -> Tuned:
+    chains = restore_chains(saved, engine, like, kernel, flow)
     hierarchy = saved["hierarchy"] and _geometry(
         saved["hierarchy"], torch.zeros((), dtype=torch.float64), flow
     )

@@ -5,17 +5,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from torchmc.kernels import Kernel
+
 _RATE = 0.2
 _MEAN_DECAY = 0.5
 _SQUARE_DECAY = 0.9
 # Below this miss the update shrinks with the miss, so that noise alone moves the step little.
 _SMALL_MISS = 0.05
-_USUAL_GOAL = 0.8
 
 
-def nudged(step: Tensor | float, acceptance: Tensor, rate: float, longest: float) -> Tensor:
+def nudged(step: Tensor | float, acceptance: Tensor, rate: float, kernel: Kernel) -> Tensor:
     """For many step sizes at once, or one that follows a moving target. NaN means that no step ended."""
-    return (step * (rate * (acceptance - _USUAL_GOAL).nan_to_num(0)).exp()).clamp_max(longest)
+    miss = (acceptance - kernel.acceptance_goal(1.0, 1.0)).nan_to_num(0)
+    return (step * (rate * miss).exp()).clamp_max(kernel.longest_step)
 
 
 @dataclass

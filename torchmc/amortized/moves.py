@@ -72,9 +72,7 @@ def anneal(target: Target, noise: Tensor, stages: int, generator: torch.Generato
         log_weight += (point.log_density - standard_log_density(point.position)) * (1 - before / power)
         if after:
             acceptance = mover.tick(functools.partial(_tempered_target, target, power), step.repeat(chains))
-            step = nudged(
-                step, acceptance.view(chains, count)[:PILOTS].mean(0), _PILOT_RATE, KERNEL.longest_step
-            )
+            step = nudged(step, acceptance.view(chains, count)[:PILOTS].mean(0), _PILOT_RATE, KERNEL)
             mover.state = mover.state._replace(point=_tempered(mover.state.point, after / power))
     return log_weight.nan_to_num(-math.inf, math.inf, -math.inf).view(chains, count)[PILOTS:]
 

@@ -180,5 +180,5 @@ class NeuTra(nn.Module):
         if self.training and acceptance:
             # The size is set between minibatches, so every step leaves its own posterior invariant.
             mean = torch.stack(acceptance).mean()
-            self.step_size.copy_(nudged(self.step_size, mean, _STEP_RATE, KERNEL.longest_step))
+            self.step_size.copy_(nudged(self.step_size, mean, _STEP_RATE, KERNEL))
         return self._transport(context)(mover.state.point.position.view_as(noise))[0]

@@ -6,6 +6,7 @@ Every function takes host tensors `[series, chain, draw]` and treats all series 
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,17 +19,23 @@ Measures = TypeVar("Measures")
 
 FEWEST_DRAWS = 4
 _CHUNK_ELEMENTS = 2**16
+_THREADED_CHUNKS = 4
 
 
 def by_coordinate(measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
     """Apply `measure` to successive pages `[draw, chain, coordinate]`, in chunks that stay in the cache."""
     _, chains, size = pages[0].shape
     width = max(1, _CHUNK_ELEMENTS // max(1, sum(map(len, pages)) * chains))
-    chunks = (
-        torch.cat([page[..., start : start + width] for page in pages]) for start in range(0, size, width)
-    )
-    measured = (measure(chunk.cpu().permute(2, 1, 0).contiguous().double()) for chunk in chunks)
-    return each(lambda *parts: torch.cat(parts), *measured)
+
+    def measured(start: int) -> Measures:
+        chunk = torch.cat([page[..., start : start + width] for page in pages])
+        return measure(chunk.cpu().permute(2, 1, 0).contiguous().double())
+
+    starts = range(0, size, width)
+    # NumPy's sorts use one core each.
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        parts = (pool.map if len(starts) >= _THREADED_CHUNKS else map)(measured, starts)
+        return each(lambda *pieces: torch.cat(pieces), *parts)
 
 
 def split(series: Tensor) -> Tensor:
@@ -125,7 +132,10 @@ def standard_error(series: Tensor) -> Tensor:
 
 
 class Mixing(NamedTuple):
-    """Per series. `spread` is the bulk ESS of the centred square."""
+    """Per series. `spread` is the bulk ESS of the centred square.
+
+    Its centre is the mean, kept between the quartiles: a heavy tail can throw the mean anywhere.
+    """
 
     bulk: Tensor
     spread: Tensor
@@ -136,12 +146,16 @@ class Mixing(NamedTuple):
 def mixing(series: Tensor, superchains: int = 0) -> Mixing:
     """With `superchains`, R-hat is the nested one, which suits many short chains."""
     halves = split(series)
-    low, high = quantiles(series, [0.05, 0.95])
     ascending, order = _sort(halves.flatten(1), "quicksort")
+    low, high, median, *quartiles = _sorted_quantiles(ascending, [0.05, 0.95, 0.5, 0.25, 0.75])
+    # The halves of an odd length leave out the middle draw.
+    low, high = (
+        quantiles(series, [0.05, 0.95]) if series.shape[-1] % 2 else (t[:, None, None] for t in (low, high))
+    )
     scores = _normal_scores(ascending, order).view_as(halves)
     folded, spread = (
         _folded_scores(ascending, order, centre).view_as(halves)
-        for centre in (_sorted_quantiles(ascending, [0.5])[0], series.mean((1, 2)))
+        for centre in (median, series.mean((1, 2)).clamp(*quartiles))
     )
     sizes = ess(torch.cat([scores, spread, (halves <= low).double(), (halves <= high).double()])).view(4, -1)
     both = torch.cat([scores, folded])

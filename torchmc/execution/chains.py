@@ -47,16 +47,16 @@ class Chains:
         return block
 
     def complete_transition(self) -> Report:
-        """Run until each chain has finished a transition, and hold it there. Returns totals over chains."""
-        totals = self._like.new_zeros(len(Report._fields))
+        """Run until each chain has finished a transition, and hold it there. Returns each one's totals."""
+        totals = self._like.new_zeros(len(self._like), len(Report._fields))
         waiting = torch.ones_like(self.state.point.log_density, dtype=torch.bool)
         while waiting.any():
             held = self.state
             block = self.advance(1)
-            totals += waiting.to(totals) @ block.reports[0]
+            totals += waiting[:, None] * block.reports[0]
             self.state = select(waiting, self.state, held)
             waiting &= block.report.finished[0] == 0
-        return Report(*totals)
+        return Report(*totals.unbind(1))
 
     def reevaluate(self) -> None:
         """Begin new transitions from the latest draws, under the engine's current density."""

@@ -1,5 +1,8 @@
 """Refuses a model whose rounding errors, and not its density, would decide which proposals are accepted."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -11,6 +14,13 @@ _WIDEST_SPACING = 0.1
 _LARGEST_NOISE = 0.07
 _STEEPEST_GRID = 0.5  # Between neighbouring values of one coordinate.
 _CLIMB = 0.1
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """The same arithmetic whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 def _advice(like: Tensor) -> str:

@@ -78,8 +78,8 @@ class Batch(NamedTuple):
         """Yield the observations that pass. The rest need sampling on their own."""
         everyone, most = _Group(observations, tunings, None), max(_MOST_THINNING, self.plan.thin)
         guess = (_INDEPENDENT_STEP / tunings.step).log2().ceil().clamp(0, 20).exp2().clamp_min(self.plan.thin)
-        for thin in guess[tunings.suits & (guess <= most)].unique().long().tolist():
-            group = self._extended(everyone.part(tunings.suits & (guess == thin)), thin)
+        for thin in guess[guess <= most].unique().long().tolist():
+            group = self._extended(everyone.part(guess == thin), thin)
             while len(group.observations):
                 finished, passed = self._judge(group)
                 yield finished
@@ -89,7 +89,7 @@ class Batch(NamedTuple):
 
     def _extended(self, group: _Group, thin: int) -> _Group:
         """The group with another run's draws, less those observations that lag or prove stiff."""
-        maps, step, point, _ = group.tunings
+        maps, step, point = group.tunings
         geometry, like = PerObservation(maps), point.position
         self.engine.density = self.density.of(group.observations)
         chains = Chains(self.engine, self.kernel, geometry, step.repeat(like.shape[1]), COHERENCE)

@@ -1,5 +1,6 @@
 """The observations, and the density of all their chains at once."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,6 @@ from torch import Tensor
 from torchmc.model.density import Density, Model, agree, over_chains, quiet_vmap
 from torchmc.model.layout import as_tensor
 from torchmc.tracing import Untraceable, record
-from torchmc_flows import Point
 
 
 class Observations:
@@ -34,6 +34,10 @@ class Observations:
     def __getitem__(self, index: int) -> Any:
         return self.structured([t[index] for t in self.tensors])
 
+    def digest(self) -> str:
+        content = b"".join(t.numpy(force=True).tobytes() for t in self.tensors)
+        return f"{len(self)} with digest {hashlib.sha256(content).hexdigest()[:12]}"
+
     def structured(self, tensors: Any) -> Any:
         return dict(zip(self._names, tensors, strict=True)) if self._names else tensors[0]
 
@@ -41,13 +45,17 @@ class Observations:
 class ObservedDensity:
     """`model` takes an observation as its first argument. Raises `Untraceable` if it cannot be batched."""
 
-    def __init__(self, model: Model, observations: Observations, check: Point) -> None:
+    def __init__(
+        self, model: Model, observations: Observations, probe: Tensor, old: "ObservedDensity | None" = None
+    ) -> None:
+        """Unless its graph is that of `old`, it is checked against the model at the positions `probe`."""
+
         def evaluate(position: Tensor, *observation: Tensor) -> tuple[Tensor, Tensor]:
             args = observations.structured(observation), *model.args[1:]
             return model._replace(args=args).value_and_gradient(position)
 
         self._tensors = observations.tensors
-        recording = record(evaluate, [check.position[0], *(t[0] for t in self._tensors)])
+        recording = record(evaluate, [probe[0], *(t[0] for t in self._tensors)])
         axes = 1, *[0] * len(self._tensors), *[None] * len(recording.constants)
         batched = quiet_vmap(over_chains(recording), in_dims=axes, out_dims=1)
 
@@ -56,8 +64,10 @@ class ObservedDensity:
             return tuple(t.flatten(0, 1) for t in batched(grouped, *constants))
 
         self.one = replace(Density.of(recording, function), key=f"{recording.key} by observation")
+        if old and old.one.key == self.one.key:
+            return
         try:
-            faithful = agree(self.of(torch.zeros(1, dtype=torch.long))(check.position), check)
+            faithful = agree(self.of(torch.zeros(1, dtype=torch.long))(probe)[1:], model.one_by_one(probe))
         except RuntimeError as cause:
             raise Untraceable(f"vmap failed: {cause}") from cause
         if not faithful:

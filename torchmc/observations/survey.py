@@ -1,210 +1,237 @@
-"""One call over many observations: side by side where a linear map will do, and else one at a time."""
+"""Chains for many observations: side by side where a linear map will do, and else one at a time."""
 
 import math
 import warnings
-from collections.abc import Callable
-from contextlib import closing
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchmc import options
-from torchmc.diagnostics.monitor import FEWEST_DRAWS, draws_for_rhat
 from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC
 from torchmc.model.density import PerformanceWarning
-from torchmc.model.layout import as_dict
-from torchmc.observations.batch import Batch, Finished, Plan
+from torchmc.model.precision import full_precision
+from torchmc.observations.batch import Batch
+from torchmc.observations.crowd import Crowd
 from torchmc.observations.data import Observations, ObservedDensity
-from torchmc.observations.tuning import tune
+from torchmc.observations.harvest import Harvest
+from torchmc.options import Request, Setup
+from torchmc.pipeline import Pipeline
 from torchmc.progress import Progress
 from torchmc.result import Result
-from torchmc.sampler import Sampler
 from torchmc.sampling import conclusion
-from torchmc.sampling.memory import require_room_for_draws
-from torchmc.sampling.selection import Selection
+from torchmc.sampling.checkpoint import Checkpoint
 from torchmc.tracing import Untraceable
 
 _DEFAULT_CHAINS = 8
-_DRAWS_PER_ESS = 1.6
 _LARGEST_DIMENSION = 128  # Each observation has a dense map.
 _BATCH_ELEMENTS = 2**16
 _DENSITY_ELEMENTS = 2**24
 _ATTEMPTS = 3
-_NAMED = 5
+_SILENT = Progress(False)
 
 
 class Survey:
-    """`setup` holds the options of `Sampler`, and `asked` the arguments of `options.request`."""
+    """As `Pipeline`, for each observation.
 
-    @torch.inference_mode(False)
-    def __init__(
-        self, log_prob: Callable[..., Any], init: Any, observations: Any, setup: dict[str, Any], asked: tuple
-    ) -> None:
-        self._log_prob, self._init, self._observations = log_prob, init, Observations(observations)
+    Observations are warmed up in parts, each giving a crowd. One that no crowd takes is a loner, with a
+    pipeline of its own.
+    """
+
+    def __init__(self, setup: Setup, observations: Any) -> None:
+        with torch.inference_mode(False):
+            self._observations = Observations(observations)
         self._setup = (
-            setup | {"chains": _DEFAULT_CHAINS} if setup["chains"] is setup["starts"] is None else setup
+            setup._replace(chains=_DEFAULT_CHAINS) if setup.chains is setup.starts is None else setup
         )
-        self._shown = options.switch("progress", setup["progress"])
-        self._first = first = self._sampler(0, setup["seed"])
-        self._request = request = options.request(first._chains, *asked)
-        self._selection = selection = Selection(first._layout, request.keep)
-        enough = max(
-            FEWEST_DRAWS, request.ess / first._chains, draws_for_rhat(1.1, first._chains, selection.width)
+        self._first = first = self._pipeline(0, setup.seed)
+        self.layout, self.chains = first.layout, first.chains
+        self._like, self._kernel = first.layout.origin.expand(first.chains, -1), setup.kernel or GHMC()
+        # Groups come in many sizes, and each size would need a graph.
+        self._engine = Engine(first.engine.density, first.engine.generator, setup.compile and "auto")
+        self._warmup_gradients = first.engine.evaluations
+        self._crowds: dict[int, Crowd | None] = {}
+        self._loners: dict[int, Pipeline] = {}
+        self._density: ObservedDensity | None = None
+        self._parts: tuple[Tensor, ...] = ()
+        asked_alone = any(
+            t is not None for t in (setup.starts, setup.tune, setup.chunk_size, setup.minibatch)
         )
-        draws = request.draws or math.ceil(_DRAWS_PER_ESS * enough)
-        self._plan = Plan(draws, request.thin or 1, request.ess, judged=draws >= 1.2 * enough)
-        count, like = len(self._observations), first._layout.origin.to(request.device)
-        require_room_for_draws(selection, request._replace(draws=draws), first._chains, count)
+        if not asked_alone and setup.flow in ("auto", False) and self._like.shape[1] <= _LARGEST_DIMENSION:
+            self._record()
+        if self._density:
+            count, elements = len(self._observations), self._density.one.elements
+            rows = max(1, min(_BATCH_ELEMENTS / self._like.shape[1], _DENSITY_ELEMENTS / (1 + elements)))
+            indices = torch.arange(count, device=self._like.device)
+            self._parts = indices.tensor_split(min(count, math.ceil(count * self.chains / rows)))
 
-        shapes = as_dict(selection.parameters([], first._chains, 0, like))
-        self._draws = {
-            k: like.new_full((len(t), draws, count, *t.shape[2:]), math.nan) for k, t in shapes.items()
-        }
-        self._stats = conclusion.blank_statistics(like.new_zeros(draws, first._chains, count))
-        self._done, self._converged = (torch.zeros(count, dtype=torch.bool, device="cpu") for _ in range(2))
-        self._gradients = {"warmup": first._engine.evaluations, "sampling": 0}
-        self._problems: dict[int, str] = {}
-        self._together = 0
+    @property
+    def warm(self) -> bool:
+        return bool(self._crowds or self._loners)
 
-    def run(self) -> Result:
-        with self._first._full_precision(), closing(Progress(self._shown)) as progress:
-            try:
-                self._side_by_side(progress)
-                self._together = int(self._done.sum())
-                for index in (~self._done).nonzero().flatten().tolist():
-                    self._alone(index)
-                    progress.observations(int(self._done.sum()), len(self._done))
-            except KeyboardInterrupt:
-                return self._result("Ctrl-C")
-            except Exception as error:
-                conclusion.attach(error, self._result(type(error).__name__))
-                raise
-        return self._result()
+    def renew(self, args: tuple[Any, ...]) -> None:
+        self._setup = self._setup._replace(args=args or self._setup.args)
+        self._first.model = self._first.model._replace(args=self._arguments(0))
+        if self._density:
+            self._record()
+        for index, loner in self._loners.items():
+            loner.renew(self._arguments(index))
 
-    def _sampler(self, index: int, seed: int | None) -> Sampler:
-        args = self._observations[index], *options.arguments(self._setup["args"])
-        setup: dict[str, Any] = self._setup | {"args": args, "seed": seed, "progress": False}
+    def warm_up(self, progress: Progress) -> None:
+        for number in range(len(self._parts)):
+            self._crowd(number, progress)
+        for index in self._outside_crowds():
+            self._loner(index).warm_up(progress)
+
+    def step(self, progress: Progress) -> Tensor:
+        position = self._like[:, None].repeat(1, len(self._observations), 1)
+        for number in range(len(self._parts)):
+            crowd = self._crowds[number] if number in self._crowds else self._crowd(number, progress)
+            while crowd and self._density and (moved := crowd.step(self._density, self._setup.adapt)) is None:
+                crowd = self._crowd(number, progress, afresh=True)
+            if crowd and moved is not None:
+                position[:, crowd.members] = moved
+        for index in self._outside_crowds():
+            position[:, index] = self._loner(index).step(progress)
+        return position
+
+    def checkpoint(self, path: Any, every: Any, request: Request) -> Checkpoint | None:
+        if path is not None:
+            self._first.renew(())
+        return self._first.checkpoint(path, every, request, observations=path and self._observations.digest())
+
+    def run(self, progress: Progress, request: Request, checkpoint: Checkpoint | None) -> Result:
+        harvest = Harvest(self.layout, request, self.chains, len(self._observations))
+        if checkpoint and (saved := checkpoint.load()):
+            self.restore(saved["sampler"])
+            harvest.restore(saved["harvest"])
+
+        def save(now: bool = False) -> None:
+            progress.observations(int(harvest.done.sum()), len(harvest.done))
+            if checkpoint:
+                checkpoint.offer(lambda: {"sampler": self.state(), "harvest": harvest.state()}, now)
+
         try:
-            return Sampler(self._log_prob, self._init, **setup)
+            save(now=True)
+            for number in range(harvest.parts_done, len(self._parts)):
+                self._run_together(number, harvest)
+                save()
+            for index in (~harvest.done).nonzero().flatten().tolist():
+                self._run_alone(index, request, harvest)
+                save()
+            save(now=True)
+        except KeyboardInterrupt:
+            return harvest.result(self._warmup_gradients, "Ctrl-C")
+        except Exception as error:
+            conclusion.attach(error, harvest.result(self._warmup_gradients, type(error).__name__))
+            raise
+        return harvest.result(self._warmup_gradients)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "shape": (len(self._observations), len(self._parts)),
+            "engine": self._engine.state(),
+            "warmup_gradients": self._warmup_gradients,
+            "crowds": {number: crowd and crowd.state() for number, crowd in self._crowds.items()},
+            "loners": {index: loner.state() for index, loner in self._loners.items()},
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state.get("shape") != (len(self._observations), len(self._parts)):
+            raise ValueError(
+                f"This state is not of a sampler with {len(self._observations)} observations like these."
+            )
+        density: Any = self._density
+        crowds = {
+            number: saved and Crowd.restored(saved, self._engine, density, self._kernel, self._like)
+            for number, saved in state["crowds"].items()
+        }
+        loners = {index: self._pipeline(index, 0) for index in state["loners"]}
+        for index, loner in loners.items():
+            loner.restore(state["loners"][index])
+        self._engine.restore(state["engine"])
+        self._crowds, self._loners, self._warmup_gradients = crowds, loners, state["warmup_gradients"]
+
+    def _arguments(self, index: int) -> tuple[Any, ...]:
+        return self._observations[index], *self._setup.args
+
+    def _pipeline(self, index: int, seed: int | None) -> Pipeline:
+        try:
+            return Pipeline(self._setup._replace(args=self._arguments(index), seed=seed))
         except Exception as error:
             error.add_note(f"This is observation {index}.")
             raise
 
-    def _density(self) -> ObservedDensity | None:
-        """None if the observations must be sampled one at a time."""
-        first, setup = self._first, self._setup
-        asked_alone = any(setup[name] is not None for name in ("starts", "tune", "chunk_size", "minibatch"))
-        if (
-            asked_alone
-            or first._flow not in ("auto", False)
-            or len(first._layout.origin) > _LARGEST_DIMENSION
-        ):
-            return None
-        try:
-            return ObservedDensity(first._model, self._observations, first._check)
-        except Untraceable as cause:
-            advice = (
-                "Use torch.where, or multiply by a mask, wherever the parameters or the observation decide."
-            )
-            warnings.warn(
-                f"Observations are sampled one at a time, which is slow, because {cause}. {advice}",
-                PerformanceWarning,
-                stacklevel=5,
-            )
-            return None
-
-    def _side_by_side(self, progress: Progress) -> None:
-        if (density := self._density()) is None:
-            return
-        first, origin, count = self._first, self._first._layout.origin, len(self._done)
-        rows = min(_BATCH_ELEMENTS / len(origin), _DENSITY_ELEMENTS / (1 + density.one.elements))
-        kernel, parts = first._kernel or GHMC(), min(count, math.ceil(count * first._chains / max(1, rows)))
-        # Groups come in many sizes, and each size would need a graph.
-        engine = Engine(density.one, first._engine.generator, first._engine.compile and "auto")
-        batch = Batch(engine, density, kernel, self._selection, self._plan)
-        for part in torch.arange(count, device=origin.device).tensor_split(parts):
-            progress.observations(int(self._done.sum()), count)
-            engine.density, engine.evaluations = density.of(part), 0
-            tunings = tune(engine, kernel, origin, len(part), first._chains)
-            self._gradients["warmup"], engine.evaluations = self._gradients["warmup"] + engine.evaluations, 0
-            for finished in batch.sample(part, tunings):
-                self._file(finished)
-                progress.observations(int(self._done.sum()), count)
-            self._gradients["sampling"] += engine.evaluations
-
-    def _file(self, finished: Finished) -> None:
-        chosen, (draws, chains, count, _) = finished.observations.cpu(), finished.columns.shape
-        values = self._selection.parameters(
-            [finished.columns.flatten(1, 2)], chains * count, draws, finished.columns
-        )
-        grouped = {
-            name: t.unflatten(0, (chains, count)).transpose(1, 2) for name, t in as_dict(values).items()
-        }
-        self._store(chosen, grouped, finished.stats, self._plan.judged)
-
-    def _store(
-        self, where: Tensor | int, draws: dict[str, Tensor], stats: dict[str, Tensor], passed: bool
-    ) -> None:
-        for wholes, parts in (self._draws, draws), (self._stats, stats):
-            for name, part in parts.items():
-                wholes[name][:, : part.shape[1], where] = part.to(wholes[name])
-        self._done[where], self._converged[where] = True, passed
-
-    def _alone(self, index: int) -> None:
-        """The whole pipeline. Its first run may refit the flow, and shows how far to thin the second."""
-        generator, plan, silent = self._first._engine.generator, self._plan, Progress(False)
-        sampler = self._sampler(
+    def _new_pipeline(self, index: int) -> Pipeline:
+        generator = self._engine.generator
+        return self._pipeline(
             index, int(torch.randint(2**62, (), generator=generator, device=generator.device))
         )
-        result = sampler._run(silent, self._request._replace(draws=None, thin=None), None)
-        sound, problems = result.converged, result.warnings
-        thin = plan.thin
-        if sound and sampler._tuned:
-            thin = max(thin, math.ceil(1.5 * sampler._tuned.correlation_time))
+
+    def _loner(self, index: int) -> Pipeline:
+        if index not in self._loners:
+            self._loners[index] = self._new_pipeline(index)
+        return self._loners[index]
+
+    def _outside_crowds(self) -> list[int]:
+        outside = torch.ones(len(self._observations), dtype=torch.bool, device="cpu")
+        for crowd in filter(None, self._crowds.values()):
+            outside[crowd.members.cpu()] = False
+        return outside.nonzero().flatten().tolist()
+
+    def _record(self) -> None:
+        first = self._first
+        try:
+            with full_precision(self._like.device):
+                self._density = ObservedDensity(
+                    first.model, self._observations, first.check.position, self._density
+                )
+        except Untraceable as cause:
+            self._density, self._parts, self._crowds = None, (), {}
+            warnings.warn(
+                f"Observations are sampled one at a time, which is slow, because {cause}. Use torch.where, "
+                "or multiply by a mask, wherever the parameters or the observation decide.",
+                PerformanceWarning,
+                stacklevel=4,
+            )
+
+    def _crowd(self, number: int, progress: Progress, afresh: bool = False) -> Crowd | None:
+        """The crowd of one part, in equilibrium under the model as it is now."""
+        assert self._density
+        crowd, before = self._crowds.get(number), self._engine.evaluations
+        if afresh or not crowd or crowd.changed(self._density):
+            crowd = Crowd.warmed(self._engine, self._density, self._kernel, self._parts[number], self._like)
+        self._crowds[number] = crowd
+        self._warmup_gradients += self._engine.evaluations - before
+        progress.warmup("tuning", self._warmup_gradients)
+        return crowd
+
+    def _run_together(self, number: int, harvest: Harvest) -> None:
+        if (crowd := self._crowd(number, _SILENT)) and self._density:
+            batch = Batch(self._engine, self._density, self._kernel, harvest.selection, harvest.plan)
+            before = self._engine.evaluations
+            for finished in batch.sample(crowd.members, crowd.tunings):
+                harvest.add_together(finished)
+            harvest.sampling_gradients += self._engine.evaluations - before
+        harvest.parts_done += 1
+
+    def _run_alone(self, index: int, request: Request, harvest: Harvest) -> None:
+        """The first run may refit the flow, and shows how far to thin the second."""
+        loner, plan = self._loners.get(index) or self._new_pipeline(index), harvest.plan
+        result = loner.run(_SILENT, request._replace(draws=None, thin=None), None)
+        sound, problems, thin = result.converged, result.warnings, plan.thin
+        sampled = result.gradient_evaluations["sampling"]
+        if sound and loner.tuned:
+            thin = max(thin, math.ceil(1.5 * loner.tuned.correlation_time))
         for attempt in range(_ATTEMPTS if sound and plan.judged else 1):
             if result.interrupted:
                 break
-            result = sampler._run(
-                silent, self._request._replace(draws=plan.draws, thin=thin * 3**attempt), None
-            )
+            result = loner.run(_SILENT, request._replace(draws=plan.draws, thin=thin * 3**attempt), None)
+            sampled += result.gradient_evaluations["sampling"]
             if result.converged:
                 break
         if result.interrupted:
             raise KeyboardInterrupt
-        self._gradients["warmup"] += result.gradient_evaluations["warmup"]
-        self._gradients["sampling"] += sampler._engine.evaluations - result.gradient_evaluations["warmup"]
-        if problems := problems or result.warnings:
-            self._problems[index] = problems[0]
-        self._store(index, as_dict(result.draws), result.stats, not problems)
-
-    def _result(self, interruption: str = "") -> Result:
-        count, plan = len(self._done), self._plan
-        sentences = [f"Observation {index}: {text}" for index, text in list(self._problems.items())[:_NAMED]]
-        if len(self._problems) > _NAMED:
-            sentences.append(
-                f"{len(self._problems) - _NAMED} more did not converge; see observation_converged."
-            )
-        if not plan.judged:
-            sentences.append(
-                f"{plan.draws} draws a chain are too few to judge any variable. Ask for more draws, or let "
-                "ess= decide."
-            )
-        if interruption:
-            sentences.append(
-                f"Sampling was interrupted by {interruption} after {int(self._done.sum())} of {count} "
-                "observations. The draws of the others are NaN."
-            )
-        return Result(
-            draws=self._selection.layout.structured(self._draws),
-            stats=self._stats,
-            converged=not sentences,
-            warnings=sentences,
-            gradient_evaluations=self._gradients,
-            choices={
-                "observations": f"{self._together} side by side, {count - self._together} one at a time"
-            },
-            interrupted=bool(interruption),
-            observation_converged=self._converged,
-        )
+        self._warmup_gradients += result.gradient_evaluations["warmup"]
+        harvest.sampling_gradients += sampled
+        harvest.add_alone(index, result, problems or result.warnings)

@@ -31,15 +31,11 @@ _STEP_RATE = 1.5
 
 
 class Tunings(NamedTuple):
-    """By observation: its map and step, its chains `[observation, chain, ...]`, and whether it suits.
-
-    One that has not reached its posterior, or whose steps are often refined, does not.
-    """
+    """By observation: its map and step, and its chains `[observation, chain, ...]`."""
 
     maps: Linear
     step: Tensor
     point: Point
-    suits: Tensor
 
 
 def by_observation(rows: Tree, count: int, axis: int = 0) -> Tree:
@@ -81,8 +77,13 @@ def _explore(engine: Engine, point: Point, count: int) -> tuple[PerObservation, 
     return geometry, point, ~hopeless & (calm >= 2)
 
 
-def tune(engine: Engine, kernel: Kernel, origin: Tensor, count: int, chain_count: int) -> Tunings:
-    """Warm up `count` observations, on an engine whose density is theirs."""
+def tune(
+    engine: Engine, kernel: Kernel, origin: Tensor, count: int, chain_count: int
+) -> tuple[Tunings, Tensor]:
+    """Warm up `count` observations, on an engine whose density is theirs, and mark those that it suits.
+
+    One that has not reached its posterior, or whose steps are often refined, needs more than a linear map.
+    """
     geometry, point, arrived = _explore(engine, _disperse(engine, origin, count * chain_count), count)
     step = origin.new_full((count,), kernel.first_step(len(origin), 1.0))
     chains = Chains(engine, kernel, geometry, step.repeat(chain_count), COHERENCE)
@@ -93,7 +94,7 @@ def tune(engine: Engine, kernel: Kernel, origin: Tensor, count: int, chain_count
         nonlocal step
         totals = Report(*(t.reshape(-1, count).sum(0) for t in report))
         reports.append(totals)
-        step = nudged(step, totals.acceptance / totals.tried, _STEP_RATE / (1 + number), kernel.longest_step)
+        step = nudged(step, totals.acceptance / totals.tried, _STEP_RATE / (1 + number), kernel)
         chains.step = step.repeat(chain_count)
 
     stretch = max(1, _POINTS_PER_DIMENSION * len(origin) // (chain_count * max(_WINDOWS)))
@@ -108,4 +109,4 @@ def tune(engine: Engine, kernel: Kernel, origin: Tensor, count: int, chain_count
             geometry = fit_each(to_model(geometry, latent), discount, geometry, apart=False)
     last = each(lambda *parts: torch.stack(parts).sum(0), *reports)
     smooth = last.refined <= _NOISE_MARGIN * STIFF_SHARE * last.tried
-    return Tunings(geometry.maps, step, by_observation(point, count), arrived & smooth)
+    return Tunings(geometry.maps, step, by_observation(point, count)), arrived & smooth

@@ -28,7 +28,7 @@ class Checkpoint:
         saved = read(self._path, "checkpoint", "cpu")
         advice = "Repeat the call that wrote it, or delete it to start afresh."
         for name, then in saved["options"].items():
-            if (now := self._options[name]) != then:
+            if (now := self._options.get(name)) != then:
                 raise ValueError(f"The checkpoint {self._path} has {name} {then}, not {now}. {advice}")
         position, log_density = (t.to(self._probe.position) for t in saved["probe"])
         rounding = 100 * torch.finfo(position.dtype).eps

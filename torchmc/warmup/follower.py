@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc.adaptation.fisher import fit_linear
+from torchmc.adaptation.fisher import fit_each, fit_linear
 from torchmc.adaptation.step_size import nudged
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Report
+from torchmc.model.starts import is_finite
 from torchmc.trees import each
 from torchmc.warmup.trial import linear_and_flow
-from torchmc_flows import Composed, Point, to_model
+from torchmc_flows import Composed, PerObservation, Point, to_model
 
 _REFIT_POINTS = 128
 _SHORTEST_REFIT = 8
@@ -20,14 +21,15 @@ _STEPS_AFTER_CHANGE = 32
 _STEP_RATE = 0.3
 
 
-def _at_last_centre(values: Tensor) -> Tensor:
-    """Snapshots `[time, chain, d]` less the drift of their mean, which is no part of the width."""
-    means = values.mean(1, keepdim=True)
-    return values - means + means[-1] if values.shape[1] > 2 else values
+def _at_last_centre(values: Tensor, posteriors: int) -> Tensor:
+    """Snapshots `[time, row, d]` less the drift of each posterior's mean, which is no part of its width."""
+    grouped = values.unflatten(1, (-1, posteriors))
+    means = grouped.mean(1, keepdim=True)
+    return (grouped - means + means[-1]).flatten(1, 2) if grouped.shape[1] > 2 else values
 
 
 class Follower:
-    """The model is known by its value and gradient at `probe` `[1, d]`."""
+    """The model is known by its value and gradient at `probe`, which has a row for each posterior."""
 
     def __init__(self, probe: Tensor) -> None:
         self._probe, self._seen = probe, probe.new_zeros(0)
@@ -42,25 +44,40 @@ class Follower:
     def look(self, engine: Engine) -> bool:
         """Whether the model has changed since warmup."""
         _, log_density, gradient = engine.evaluate(self._probe)
-        seen = torch.cat([log_density, gradient[0]]).nan_to_num()
+        seen = torch.cat([log_density, gradient.flatten()]).nan_to_num()
         if not torch.equal(seen, self._seen):
             self._seen, self._changed, self._steps_left = seen, True, _STEPS_AFTER_CHANGE
         return self._changed
 
-    def adapt(self, chains: Chains, report: Report) -> None:
+    def step(self, chains: Chains, adapt: bool) -> Tensor | None:
+        """Model-space positions after one transition; None if a change has left a chain with no density."""
+        self.look(chains.engine)
+        chains.reevaluate()
+        if not is_finite(chains.state.point).all():
+            return None
+        report = chains.complete_transition()
+        position = chains.geometry.forward(chains.state.point.position)[0]
+        if adapt and self._steps_left:
+            self._adapt(chains, report)
+        return position
+
+    def _adapt(self, chains: Chains, report: Report) -> None:
         """Learn from the transition just made. Under a model that stays as it is, tuning does too."""
-        if not self._steps_left:
-            return
         self._steps_left -= 1
-        acceptance = report.acceptance / report.tried
-        chains.step = float(nudged(chains.step, acceptance, _STEP_RATE, chains.kernel.longest_step))
-        linear, flow = linear_and_flow(chains.geometry)
+        count, rows = len(self._probe), len(report.tried)
+        acceptance, tried = (t.view(-1, count).sum(0) for t in (report.acceptance, report.tried))
+        geometry = chains.geometry
+        apart = isinstance(geometry, PerObservation)
+        step = nudged(chains.tuning.step.flatten()[:count], acceptance / tried, _STEP_RATE, chains.kernel)
+        chains.step = step.repeat(rows // count) if apart else float(step)
+        linear, flow = (geometry, None) if apart else linear_and_flow(geometry)
         self._recent.append(to_model(linear, chains.state.point))
-        if len(self._recent) >= max(_SHORTEST_REFIT, _REFIT_POINTS / len(chains.state.point.position)):
+        if len(self._recent) >= max(_SHORTEST_REFIT, _REFIT_POINTS * count / rows):
             position, log_density, gradient = each(lambda *t: torch.stack(t), *self._recent)
-            points = Point(_at_last_centre(position), log_density, _at_last_centre(gradient))
+            points = Point(_at_last_centre(position, count), log_density, _at_last_centre(gradient, count))
             discount = torch.arange(1, len(position) + 1, dtype=torch.float64, device="cpu")
-            point, linear, self._recent = chains.point, fit_linear(points, discount, linear), []
+            fit: Any = fit_each if apart else fit_linear
+            point, linear, self._recent = chains.point, fit(points, discount, linear, apart=False), []
             chains.geometry = linear if flow is None else Composed(linear, flow)
             chains.start(point)
 

@@ -1,0 +1,243 @@
+"""Persistent chains on one posterior, from the user's function to a `Result`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchmc import options
+from torchmc.diagnostics.monitor import ESS_PER_CHAIN
+from torchmc.execution.engine import Engine
+from torchmc.model.density import Density, Model
+from torchmc.model.examination import examine
+from torchmc.model.layout import Layout
+from torchmc.model.precision import full_precision, require_precision
+from torchmc.model.starts import disperse, given
+from torchmc.progress import Progress
+from torchmc.result import Result
+from torchmc.sampling import conclusion
+from torchmc.sampling.checkpoint import Checkpoint
+from torchmc.sampling.memory import require_room_for_chains, require_room_for_draws
+from torchmc.sampling.run import Run
+from torchmc.sampling.selection import Selection
+from torchmc.snapshot import restore_tuned, snapshot_tuned
+from torchmc.trees import each
+from torchmc.warmup.explore import explore
+from torchmc.warmup.follower import Follower
+from torchmc.warmup.plan import Tuned, flow_slices, retune, warm_start, warm_up
+from torchmc.warmup.window import Allowance
+from torchmc_flows import Point, smooth_iaf
+
+_DEFAULT_CHAINS = 16
+# With this many chains each is short, so groups share a start and R-hat is the nested one.
+_MANY_CHAINS = 128
+_SUPERCHAINS = 16
+_RETUNINGS = 3
+
+
+def _minibatch_densities(
+    model: Model, density: Density, check: Point, minibatch: Callable[[], Any]
+) -> Callable[[], Density]:
+    def next_density() -> Density:
+        nonlocal density
+        density = model._replace(args=options.arguments(minibatch())).renewed(density, check.position)
+        return density
+
+    return next_density
+
+
+class Pipeline:
+    """`check` holds a few directly evaluated points. Every method expects `full_precision`."""
+
+    def __init__(self, setup: options.Setup) -> None:
+        self.setup, self._flow = setup, setup.flow
+        with torch.inference_mode(False):
+            self.layout = Layout(setup.init, setup.constraints)
+            self._starts = None if setup.starts is None else self.layout.unconstrain(setup.starts)
+        origin = self.layout.origin
+        self.chains = (setup.chains or _DEFAULT_CHAINS) if self._starts is None else len(self._starts)
+        if setup.chains not in (None, self.chains):
+            raise ValueError(f"chains is {setup.chains}, but starts holds {self.chains}.")
+        require_room_for_chains(origin, self.chains)
+        self._superchains = _SUPERCHAINS if self.chains >= _MANY_CHAINS and self._starts is None else 0
+        self.model = Model(setup.log_prob, self.layout, setup.args, setup.batched, setup.with_gradient)
+        generator = torch.Generator(origin.device)
+        generator.manual_seed(generator.seed() if setup.seed is None else setup.seed)
+        with full_precision(origin.device):
+            self.check, evaluations = examine(self.model, self._starts, generator)
+            self._density = self.model.density(self.check)
+        self.engine = Engine(self._in_chunks(self._density), generator, setup.compile)
+        self.engine.evaluations = self._warmup_gradients = evaluations + len(self.check.position)
+        self.tuned: Tuned | None = None
+        self._follower = Follower(self.check.position[:1])
+        if setup.minibatch:
+            self.engine.minibatch = _minibatch_densities(
+                self.model, self._density, self.check, setup.minibatch
+            )
+            if not isinstance(self._flow, torch.nn.Module):
+                with torch.random.fork_rng([]), torch.inference_mode(False):
+                    torch.default_generator.manual_seed(generator.initial_seed())
+                    self._flow = smooth_iaf(len(origin))
+
+    @property
+    def warm(self) -> bool:
+        return self.tuned is not None
+
+    def renew(self, args: tuple[Any, ...]) -> None:
+        """Record the model again, since its arguments, weights or closure may have changed."""
+        model = self.model._replace(args=args) if args else self.model
+        self._density = model.renewed(self._density, self.check.position)
+        self.model, self.engine.density = model, self._in_chunks(self._density)
+
+    def step(self, progress: Progress) -> Tensor:
+        """Unconstrained positions after one complete transition."""
+        chains = (self.tuned or self.warm_up(progress)).chains
+        while (position := self._follower.step(chains, self.setup.adapt)) is None:
+            chains = self.warm_up(progress).chains
+        return position
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "engine": self.engine.state(),
+            "warmup_gradients": self._warmup_gradients,
+            "tuned": self.tuned and snapshot_tuned(self.tuned),
+            "follower": self._follower.state(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if "tuned" not in state:
+            raise ValueError("This state is of a sampler with observations, but this sampler has none.")
+        like = self.layout.origin.expand(self.chains, -1)
+        self.tuned = state["tuned"] and restore_tuned(
+            state["tuned"], self.engine, like, self.setup.kernel, self._flow
+        )
+        self._follower.restore(state["follower"])
+        self.engine.restore(state["engine"])
+        self._warmup_gradients = state["warmup_gradients"]
+
+    def _in_chunks(self, density: Density) -> Density:
+        return density.in_chunks(self.setup.chunk_size) if self.setup.chunk_size else density
+
+    def warm_up(self, progress: Progress, ess: int = 0) -> Tuned:
+        before, tuned = self.engine.evaluations, None
+        if self.tuned and self.setup.tune is None:
+            self.tuned.chains.reevaluate()
+            tuned = warm_start(self.tuned, Allowance(progress))
+        self.tuned = tuned or self._cold_start(progress, ess)
+        self._follower.settle(self.engine)
+        self._warmup_gradients += self.engine.evaluations - before
+        return self.tuned
+
+    def _cold_start(self, progress: Progress, ess: int) -> Tuned:
+        engine, groups = self.engine, self._superchains or self.chains
+        if self._starts is None:
+            starts = disperse(self.model, engine.evaluate, groups, engine.generator)
+        else:
+            starts = given(self.model, engine.evaluate, self._starts)
+        starts = each(lambda t: t[torch.arange(self.chains, device=t.device) % groups], starts)
+        allowance = Allowance(progress, math.inf if self.setup.tune is None else self.setup.tune)
+        explored = explore(engine, starts, allowance)
+        if not explored.hurried:
+            require_precision(self.layout, engine.evaluate, each(lambda t: t[-1], explored.seen))
+        return warm_up(
+            engine, explored, self.setup.kernel, self._flow, allowance, max(ess, ESS_PER_CHAIN * groups)
+        )
+
+    def _ready(self, progress: Progress, ess: int = 0) -> Tuned:
+        """Chains in equilibrium under the model as it is now."""
+        if self.tuned is None or self._follower.look(self.engine):
+            return self.warm_up(progress, ess)
+        self.tuned.chains.reevaluate()
+        return self.tuned
+
+    def checkpoint(self, path: Any, every: Any, request: options.Request, **more: Any) -> Checkpoint | None:
+        every = options.seconds("checkpoint_every", every)
+        if path is None:
+            return None
+        layout = self.layout
+        call = {
+            "observations": None,
+            "variables": [(variable.name, tuple(variable.shape)) for variable in layout.variables],
+            "dtype": layout.origin.dtype,
+            "chains": self.chains,
+            "seed": self.setup.seed,
+            "tune": self.setup.tune,
+            "kernel": type(self.setup.kernel).__name__ if self.setup.kernel else "auto",
+            "flow": self._flow if isinstance(self._flow, bool | str) else "object",
+            "draws": request.draws,
+            "ess": request.ess,
+            "thin": request.thin,
+            "keep": request.keep,
+            "max_gradients": request.budget,
+        }
+        texts = {name: str(value) for name, value in (call | more).items()}
+        return Checkpoint(
+            options.path("checkpoint", path), every, texts, self.engine.density, self.check.position
+        )
+
+    def _save(self, checkpoint: Checkpoint | None, run: Run | None, now: bool = False) -> None:
+        if checkpoint:
+            checkpoint.offer(lambda: {"sampler": self.state(), "run": run and run.state()}, now)
+
+    def _begin(
+        self,
+        progress: Progress,
+        selection: Selection,
+        request: options.Request,
+        checkpoint: Checkpoint | None,
+    ) -> Run:
+        """A new run, or the one in the checkpoint. One that was stopped in warmup repeats its warmup."""
+        if checkpoint and (saved := checkpoint.load()):
+            self.restore(saved["sampler"])
+            if self.tuned and saved["run"]:
+                return Run(selection, self.tuned, request, self._superchains).restore(saved["run"])
+        self._save(checkpoint, None, now=True)
+        run = Run(selection, self._ready(progress, request.ess), request, self._superchains)
+        automatic = self.setup.tune is None and not request.draws and self._flow in (True, "auto")
+        run.retunings = _RETUNINGS if automatic and selection.whole else 0
+        self._save(checkpoint, run, now=True)
+        return run
+
+    def _retuned(self, run: Run, progress: Progress) -> Run:
+        """A new run under a flow fitted to what `run` met, which then counts as warmup; or else `run`."""
+        before, position = self.engine.evaluations, run.tuned.chains.point.position
+        slices = flow_slices(position)
+        hardest = position.repeat(slices, 1)
+        hardest[:, : self.layout.size] = run.collector.hardest(len(hardest))[:, : self.layout.size]
+        tuned = retune(run.tuned, hardest.view(slices, *position.shape), Allowance(progress))
+        self._warmup_gradients += self.engine.evaluations - before
+        successor = run
+        if tuned is not None:
+            self.tuned, successor = tuned, Run(run.selection, tuned, run.request, self._superchains)
+            self._warmup_gradients += run.gradients
+        successor.retunings, successor.patience = run.retunings - 1, 4 * run.gradients
+        return successor
+
+    def run(self, progress: Progress, request: options.Request, checkpoint: Checkpoint | None) -> Result:
+        selection, run = Selection(self.layout, request.keep), None
+        require_room_for_draws(selection, request, self.chains)
+        try:
+            run = self._begin(progress, selection, request, checkpoint)
+            while not run.done:
+                run.advance(progress)
+                if run.wants_retuning:
+                    run = self._retuned(run, progress)
+                self._save(checkpoint, run, now=run.done)
+            problems = conclusion.problems(run)
+        except KeyboardInterrupt:
+            result = conclusion.interrupted(run, selection, self.chains, self._spent(run), "Ctrl-C")
+        except Exception as error:
+            if run is not None:
+                cause = type(error).__name__
+                partial = conclusion.interrupted(run, selection, self.chains, self._spent(run), cause)
+                conclusion.attach(error, partial)
+            raise
+        else:
+            run.show(progress)
+            result = conclusion.pack(run, problems, self._warmup_gradients)
+        return result
+
+    def _spent(self, run: Run | None) -> int:
+        return self._warmup_gradients if run else self.engine.evaluations
