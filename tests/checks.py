@@ -34,11 +34,11 @@ SCHOOLS = {
 
 def assert_mean(values, expected):
     """Every element of draws `[chain, draw, ...]` has its expected mean, within 4.5 standard errors."""
-    errors = (values.double() - torch.as_tensor(expected)).unsqueeze(-1).flatten(2)
+    errors = (values.cpu().double() - torch.as_tensor(expected, device="cpu")).unsqueeze(-1).flatten(2)
     standard = by_coordinate(standard_error, errors.transpose(0, 1))
     assert (errors.mean((0, 1)).abs() <= 4.5 * standard + 1e-12).all(), (errors.mean((0, 1)), standard)
 
 
 def assert_moments(values, mean, variance):
     assert_mean(values, mean)
-    assert_mean((values - torch.as_tensor(mean)).square(), variance)
+    assert_mean((values.cpu() - torch.as_tensor(mean, device="cpu")).square(), variance)

@@ -1,6 +1,10 @@
 import pytest
 import torch
 
+from tests.simulated import apple_silicon
+
+PRESENT = ["cpu", *["cuda"] * torch.cuda.is_available(), *["mps"] * torch.mps.is_available()]
+
 
 @pytest.fixture(autouse=True, scope="session")
 def one_thread():
@@ -11,3 +15,12 @@ def one_thread():
 @pytest.fixture
 def generator():
     return torch.Generator().manual_seed(0)
+
+
+@pytest.fixture(params=[*PRESENT, "simulated mps", "simulated mps as default"])
+def device(request):
+    if request.param in PRESENT:
+        yield torch.device(request.param)
+    else:
+        with apple_silicon("mps" if request.param.endswith("default") else "cpu") as simulated:
+            yield simulated

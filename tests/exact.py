@@ -6,7 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp
+from torchmc.kernels import GHMC, Noise, Tuning
+from torchmc.trees import each, placed
+from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp, pull_back
+
+SIZE = 3
 
 
 class Exact(NamedTuple):
@@ -55,7 +59,7 @@ def largest_error(normals):
     terms = [normals, normals**2 - 1, (normals < -1.5).double() - tail, (normals > 1.5).double() - tail]
     terms.append(normals[:, :1] * (normals[:, 1:] ** 2 - 1))
     terms = torch.cat(terms, 1)
-    return float((terms.mean(0) / terms.std(0)).abs().max() * len(terms) ** 0.5)
+    return float((terms.mean(0) / terms.std(0)).abs().nan_to_num(math.inf).max() * len(terms) ** 0.5)
 
 
 def random_linear(size, generator, spread=0.3):
@@ -79,3 +83,37 @@ def random_flow(size, generator, spread=0.1):
     units = Linear.diagonal(noise(size), noise(size).exp())
     iaf = IAF(tuple(layers), torch.randperm(size, generator=generator), units)
     return Composed(random_linear(size, generator, spread), Composed(Warp(*noise(5, size)), iaf))
+
+
+def error_after_transitions(kernel, exact, flow=False, chains=6000, transitions=None, step=1.2, like=None):
+    """`flow` is a map to move through, or True for a random one. `like` sets the chains' device and dtype."""
+    generator = torch.Generator().manual_seed(1)
+    transitions = transitions or (6 if isinstance(kernel, GHMC) else 2)
+    source = {"generator": generator, "dtype": torch.float64, "device": "cpu"}
+    start = exact.from_normal(torch.randn(chains, SIZE, **source))
+    with torch.device("cpu"):
+        geometry = random_flow(SIZE, generator) if flow is True else flow
+    start, geometry = placed((start, geometry), start if like is None else like)
+    target = (lambda y: pull_back(geometry.forward, exact, y)) if flow else exact
+
+    def noise(count):
+        normals, uniforms = kernel.noise_sizes(SIZE)
+        return placed(
+            Noise(torch.randn(count, normals, **source), torch.rand(uniforms, count, **source)), start
+        )
+
+    tuning = Tuning(*start.new_tensor([step, 2.0]))
+    state = kernel.start(target(geometry.inverse(start)[0] if flow else start), tuning, noise(chains))
+    end, running = torch.empty_like(start), torch.arange(chains, device=start.device)
+    left = torch.full_like(running, transitions)
+    while (left > 0).any():
+        state, report = kernel.tick(state, target, tuning, noise(len(running)))
+        left = left - report.finished.long()
+        done = report.finished & (left == 0)
+        end[running[done]] = state.point.position[done]
+        # A few chains stay on, as partners for those that need some.
+        kept = (left > 0) | (running < 8)
+        state, left, running = each(lambda t, kept=kept: t[kept], (state, left, running))
+    end = geometry.forward(end)[0] if flow else end
+    assert (end - start).norm(dim=-1).median() > 0.3, "the chains hardly moved"
+    return largest_error(exact.to_normal(end.cpu().double()))

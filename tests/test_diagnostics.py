@@ -7,6 +7,7 @@ import torch
 
 from torchmc.diagnostics import mixing, verdict
 from torchmc.execution.engine import Block
+from torchmc.execution.ranks import ALONE
 from torchmc.kernels import Report
 from torchmc.model.layout import Layout
 from torchmc.sampling.collector import Collector
@@ -71,7 +72,8 @@ def test_the_collector_keeps_each_chains_first_draws_whatever_its_pace(generator
     finished = torch.rand(90, 3, generator=generator) < torch.tensor([1.0, 0.5, 0.3])
     counts = finished.cumsum(0).float()[..., None]
     identity = Linear.diagonal(torch.zeros(1), torch.ones(1))
-    chains = SimpleNamespace(geometry=identity, state=SimpleNamespace(point=Point(counts[0], None, None)))
+    state, engine = SimpleNamespace(point=Point(counts[0], None, None)), SimpleNamespace(ranks=ALONE)
+    chains = SimpleNamespace(geometry=identity, state=state, engine=engine, gradients_per_tick=1)
     selection = Selection(Layout(torch.zeros(1), None), None)
     collector = Collector(chains, torch.arange(1), selection, "cpu", thin=2, skip=2)
     for done, count in zip(finished.split(7), counts.split(7), strict=True):
@@ -82,4 +84,4 @@ def test_the_collector_keeps_each_chains_first_draws_whatever_its_pace(generator
     assert collector.notes(4).totals.finished.unique().tolist() == [2]
     collector.halve()
     assert torch.cat(collector.columns(3))[..., 0].T.tolist() == [[8, 12, 16]] * 3
-    assert collector.notes(3).ticks[:, 0].tolist() == [4, 4, 4]
+    assert collector.notes(3).gradients[:, 0].tolist() == [4, 4, 4]

@@ -5,42 +5,14 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from tests.exact import FUNNEL, SKEWED, WALLED, largest_error, random_flow
+from tests.exact import FUNNEL, SKEWED, WALLED, error_after_transitions
 from torchmc import GHMC, WALNUTS
 from torchmc.dynamics import DYNAMICS
 from torchmc.dynamics.momentum import Isokinetic
-from torchmc.kernels import Noise, Tuning
-from torchmc.trees import each
-from torchmc_flows import IAF, pull_back
+from torchmc_flows import IAF
 
-SIZE = 3
 # Each run looks at 14 statistics; over all runs here, chance passes this once in a thousand.
 LIMIT = 4.9
-
-
-def error_after_transitions(kernel, exact, flow=False, chains=6000, transitions=None, step=1.2):
-    generator = torch.Generator().manual_seed(1)
-    transitions = transitions or (6 if isinstance(kernel, GHMC) else 2)
-    start = exact.from_normal(torch.randn(chains, SIZE, generator=generator, dtype=torch.float64))
-    geometry = random_flow(SIZE, generator) if flow else None
-    target = (lambda y: pull_back(geometry.forward, exact, y)) if flow else exact
-
-    def noise(count):
-        normal = torch.randn(count, SIZE, generator=generator, dtype=torch.float64)
-        return Noise(normal, torch.rand(kernel.uniforms, count, generator=generator, dtype=torch.float64))
-
-    tuning = Tuning(*torch.tensor([step, 2.0], dtype=torch.float64))
-    state = kernel.start(target(geometry.inverse(start)[0] if flow else start), tuning, noise(chains))
-    end, left, running = torch.empty_like(start), torch.full((chains,), transitions), torch.arange(chains)
-    while len(running):
-        state, report = kernel.tick(state, target, tuning, noise(len(running)))
-        left = left - report.finished.long()
-        if (done := left == 0).any():
-            end[running[done]] = state.point.position[done]
-            state, left, running = each(lambda t, done=done: t[~done], (state, left, running))
-    end = geometry.forward(end)[0] if flow else end
-    assert (end - start).norm(dim=-1).median() > 0.3, "the chains hardly moved"
-    return largest_error(exact.to_normal(end))
 
 
 def small(kind, **options):

@@ -120,7 +120,7 @@ def test_kill_9_resumes_to_the_same_draws(tmp_path):
         while child.poll() is None and not (path.exists() and path.stat().st_size > 600_000):
             time.sleep(0.005)
         child.kill()
-    assert not torch.load(path, weights_only=True)["content"]["run"]["done"]
+    assert not torch.load(path, weights_only=True)["content"]["ranks"][0]["run"]["done"]
     resumed = sample(standard_normal, torch.zeros(2), draws=6000, checkpoint=path)
     assert_same(resumed, sample(standard_normal, torch.zeros(2), draws=6000))
     assert list(tmp_path.iterdir()) == [path]
@@ -158,7 +158,7 @@ def test_a_result_of_format_1_opens():
 def test_a_checkpoint_of_format_1_resumes(tmp_path):
     path = tmp_path / "run.pt"
     path.write_bytes((SAVED / "checkpoint-1.pt").read_bytes())
-    saved = torch.load(path, weights_only=True)["content"]["run"]["collector"]
+    saved = torch.load(path, weights_only=True)["content"]["ranks"][0]["run"]["collector"]
     result = sample(**SCHOOLS, chains=2, draws=1500, thin=4, checkpoint=path)
     assert result.converged and result.choices["flow"].startswith("IAF")
     assert torch.equal(result.draws["theta"][:, 0], saved["pages"][0][saved["skip"], :, :8])

@@ -56,6 +56,7 @@ class Setup(NamedTuple):
     minibatch: Callable[[], Any] | None
     adapt: bool
     compile: Any
+    group: Any
     seed: int | None
 
 
@@ -133,6 +134,15 @@ def kernel(value: Any) -> Kernel | None:
     close = difflib.get_close_matches(str(value).lower(), _KERNELS, 1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
     raise ValueError(f"kernel must be one of {list(_KERNELS)} or a kernel object; got {value!r}.{hint}")
+
+
+def group(value: Any) -> Any:
+    if value is not None and not isinstance(value, torch.distributed.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that this rank is in, such as torch.distributed.group.WORLD; "
+            f"got {value!r}."
+        )
+    return value
 
 
 def flow(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torchmc import options
 from torchmc.diagnostics.monitor import ESS_PER_CHAIN
 from torchmc.execution.engine import Engine
+from torchmc.execution.ranks import Ranks
 from torchmc.model.density import Density, Model
 from torchmc.model.examination import examine
 from torchmc.model.layout import Layout
@@ -19,21 +21,26 @@ from torchmc.progress import Progress
 from torchmc.result import Result
 from torchmc.sampling import conclusion
 from torchmc.sampling.checkpoint import Checkpoint
-from torchmc.sampling.memory import require_room_for_chains, require_room_for_draws
+from torchmc.sampling.memory import (
+    FEW_CHAINS,
+    default_chains,
+    require_room_for_chains,
+    require_room_for_draws,
+)
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection
 from torchmc.snapshot import restore_tuned, snapshot_tuned
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
 from torchmc.warmup.follower import Follower
-from torchmc.warmup.plan import Tuned, flow_slices, retune, warm_start, warm_up
+from torchmc.warmup.plan import Tuned, flow_slices, multiplied, retune, warm_start, warm_up
 from torchmc.warmup.window import Allowance
 from torchmc_flows import Point, smooth_iaf
 
-_DEFAULT_CHAINS = 16
 # With this many chains each is short, so groups share a start and R-hat is the nested one.
 _MANY_CHAINS = 128
 _SUPERCHAINS = 16
+_WARMUP_CHAINS = 64  # A rank. The fits gain nothing from more, and would keep an accelerator waiting.
 _RETUNINGS = 3
 
 
@@ -57,19 +64,25 @@ class Pipeline:
             self.layout = Layout(setup.init, setup.constraints)
             self._starts = None if setup.starts is None else self.layout.unconstrain(setup.starts)
         origin = self.layout.origin
-        self.chains = (setup.chains or _DEFAULT_CHAINS) if self._starts is None else len(self._starts)
-        if setup.chains not in (None, self.chains):
-            raise ValueError(f"chains is {setup.chains}, but starts holds {self.chains}.")
-        require_room_for_chains(origin, self.chains)
-        self._superchains = _SUPERCHAINS if self.chains >= _MANY_CHAINS and self._starts is None else 0
+        self._ranks = ranks = Ranks(setup.group, origin.device)
+        asked = setup.chains if self._starts is None else len(self._starts)
+        if setup.chains not in (None, asked):
+            raise ValueError(f"chains is {setup.chains}, but starts holds {asked}.")
+        if asked and asked % ranks.size:
+            raise ValueError(
+                f"{ranks.size} ranks cannot share {asked} chains equally. chains counts those of all."
+            )
+        require_room_for_chains(origin, (asked or FEW_CHAINS) // ranks.size)
         self.model = Model(setup.log_prob, self.layout, setup.args, setup.batched, setup.with_gradient)
-        generator = torch.Generator(origin.device)
-        generator.manual_seed(generator.seed() if setup.seed is None else setup.seed)
+        generator = ranks.generator(setup.seed)
         with full_precision(origin.device):
             self.check, evaluations = examine(self.model, self._starts, generator)
             self._density = self.model.density(self.check)
-        self.engine = Engine(self._in_chunks(self._density), generator, setup.compile)
-        self.engine.evaluations = self._warmup_gradients = evaluations + len(self.check.position)
+            self.engine = Engine(self._in_chunks(self._density), generator, setup.compile, ranks)
+            self.chains = asked or ranks.agreed(default_chains(origin, self._density, ranks.size))
+            self.engine.require_one_model(self.check, evaluations, self.chains, setup.tune)
+        self._superchains = _SUPERCHAINS if self.chains >= _MANY_CHAINS and self._starts is None else 0
+        self._warmup_gradients = self.engine.evaluations
         self.tuned: Tuned | None = None
         self._follower = Follower(self.check.position[:1])
         if setup.minibatch:
@@ -109,7 +122,7 @@ class Pipeline:
     def restore(self, state: dict[str, Any]) -> None:
         if "tuned" not in state:
             raise ValueError("This state is of a sampler with observations, but this sampler has none.")
-        like = self.layout.origin.expand(self.chains, -1)
+        like = self.layout.origin.expand(self.chains // self._ranks.size, -1)
         self.tuned = state["tuned"] and restore_tuned(
             state["tuned"], self.engine, like, self.setup.kernel, self._flow
         )
@@ -133,17 +146,22 @@ class Pipeline:
     def _cold_start(self, progress: Progress, ess: int) -> Tuned:
         engine, groups = self.engine, self._superchains or self.chains
         if self._starts is None:
-            starts = disperse(self.model, engine.evaluate, groups, engine.generator)
+            starts = engine.led(lambda: disperse(self.model, engine.evaluate, groups, engine.generator))
         else:
-            starts = given(self.model, engine.evaluate, self._starts)
-        starts = each(lambda t: t[torch.arange(self.chains, device=t.device) % groups], starts)
+            starts = engine.led(partial(given, self.model, engine.evaluate, self._starts))
+        few = self._superchains and self.setup.tune is None
+        count = min(self.chains, _WARMUP_CHAINS * self._ranks.size) if few else self.chains
+        starts = each(lambda t: t[torch.arange(count, device=t.device) % groups], starts)
         allowance = Allowance(progress, math.inf if self.setup.tune is None else self.setup.tune)
         explored = explore(engine, starts, allowance)
         if not explored.hurried:
-            require_precision(self.layout, engine.evaluate, each(lambda t: t[-1], explored.seen))
-        return warm_up(
+            engine.led(
+                partial(require_precision, self.layout, engine.evaluate, each(lambda t: t[-1], explored.seen))
+            )
+        tuned = warm_up(
             engine, explored, self.setup.kernel, self._flow, allowance, max(ess, ESS_PER_CHAIN * groups)
         )
+        return tuned if count == self.chains else multiplied(tuned, self.chains, allowance)
 
     def _ready(self, progress: Progress, ess: int = 0) -> Tuned:
         """Chains in equilibrium under the model as it is now."""
@@ -162,6 +180,7 @@ class Pipeline:
             "variables": [(variable.name, tuple(variable.shape)) for variable in layout.variables],
             "dtype": layout.origin.dtype,
             "chains": self.chains,
+            "ranks": self._ranks.size,
             "seed": self.setup.seed,
             "tune": self.setup.tune,
             "kernel": type(self.setup.kernel).__name__ if self.setup.kernel else "auto",
@@ -174,7 +193,12 @@ class Pipeline:
         }
         texts = {name: str(value) for name, value in (call | more).items()}
         return Checkpoint(
-            options.path("checkpoint", path), every, texts, self.engine.density, self.check.position
+            options.path("checkpoint", path),
+            every,
+            texts,
+            self.engine.density,
+            self.check.position,
+            self._ranks,
         )
 
     def _save(self, checkpoint: Checkpoint | None, run: Run | None, now: bool = False) -> None:
@@ -205,7 +229,9 @@ class Pipeline:
         before, position = self.engine.evaluations, run.tuned.chains.point.position
         slices = flow_slices(position)
         hardest = position.repeat(slices, 1)
-        hardest[:, : self.layout.size] = run.collector.hardest(len(hardest))[:, : self.layout.size]
+        hardest[:, : self.layout.size] = self._ranks.gathered(
+            run.collector.hardest(len(hardest) // self._ranks.size)
+        )[:, : self.layout.size]
         tuned = retune(run.tuned, hardest.view(slices, *position.shape), Allowance(progress))
         self._warmup_gradients += self.engine.evaluations - before
         successor = run
@@ -217,7 +243,9 @@ class Pipeline:
 
     def run(self, progress: Progress, request: options.Request, checkpoint: Checkpoint | None) -> Result:
         selection, run = Selection(self.layout, request.keep), None
-        require_room_for_draws(selection, request, self.chains)
+        self._ranks.require_alike((request._replace(device=None), checkpoint is None))
+        own = self.chains // self._ranks.size
+        require_room_for_draws(selection, request, own)
         try:
             run = self._begin(progress, selection, request, checkpoint)
             while not run.done:
@@ -227,16 +255,17 @@ class Pipeline:
                 self._save(checkpoint, run, now=run.done)
             problems = conclusion.problems(run)
         except KeyboardInterrupt:
-            result = conclusion.interrupted(run, selection, self.chains, self._spent(run), "Ctrl-C")
+            result = conclusion.interrupted(run, selection, own, self._spent(run), "Ctrl-C")
         except Exception as error:
             if run is not None:
                 cause = type(error).__name__
-                partial = conclusion.interrupted(run, selection, self.chains, self._spent(run), cause)
-                conclusion.attach(error, partial)
+                so_far = conclusion.interrupted(run, selection, own, self._spent(run), cause)
+                conclusion.attach(error, so_far)
             raise
         else:
             run.show(progress)
             result = conclusion.pack(run, problems, self._warmup_gradients)
+        result.group = self._ranks.group
         return result
 
     def _spent(self, run: Run | None) -> int:

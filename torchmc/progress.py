@@ -12,11 +12,14 @@ class Progress:
         self._bar = tqdm(unit=" gradients", unit_scale=True, dynamic_ncols=True) if shown else None
 
     def warmup(self, phase: str, gradients: int) -> None:
+        self.count(f"warmup: {phase}", gradients)
+
+    def count(self, phase: str, gradients: int) -> None:
         if self._bar is not None:
             if self._bar.total is not None:
                 self._bar.unit, self._bar.unit_scale, self._bar.total = " gradients", True, None
                 self._bar.set_postfix_str("", refresh=False)
-            self._bar.set_description_str(f"warmup: {phase}", refresh=False)
+            self._bar.set_description_str(phase, refresh=False)
             self._bar.update(gradients - self._bar.n)
 
     def sampling(self, draws: int, planned: int, status: Callable[[], str]) -> None:

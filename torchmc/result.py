@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmc.diagnostics.summary import Summary, summarise
+from torchmc.execution.ranks import Ranks
 from torchmc.export import inference_data
 from torchmc.mapping import map_draws
-from torchmc.model.layout import Parameters, as_dict
+from torchmc.model.layout import LONE_NAME, Parameters, as_dict
 from torchmc.storage import read, write
 
 
@@ -30,6 +31,9 @@ class Result:
         choices: What warmup chose for the linear map, flow and kernel, and why.
         interrupted: Whether Ctrl-C or an exception ended the run early.
         observation_converged: With `observations`, each one's own verdict.
+        log_evidence: From `sample_smc`, the logarithm of the integral of `exp(log_prob)`.
+        log_evidence_error: Its standard error.
+        group: The process group whose other ranks hold the other chains, if there is one. It is not saved.
     """
 
     draws: Parameters
@@ -40,6 +44,9 @@ class Result:
     choices: dict[str, str] = field(default_factory=dict)
     interrupted: bool = False
     observation_converged: Tensor | None = None
+    log_evidence: float | None = None
+    log_evidence_error: float | None = None
+    group: Any = None
 
     def __repr__(self) -> str:
         chains, draws = self.stats["lp"].shape[:2]
@@ -52,7 +59,21 @@ class Result:
         chains, draws = self.stats["lp"].shape[:2]
         divergences = int(self.stats["diverging"].sum())
         notes = [f"{verdict} {chains} chains of {draws} draws, {divergences} divergent.", *self.warnings]
+        if self.log_evidence is not None:
+            notes.append(
+                f"Log evidence {self.log_evidence:.3f}, standard error {self.log_evidence_error:.3f}."
+            )
         return summarise(as_dict(self.draws), notes)
+
+    def gather(self) -> "Result":
+        """The chains of all ranks in one result. Every rank must call it, and each gets them all."""
+        ranks = Ranks(self.group, self.stats["lp"].device)
+        draws, stats = (
+            {k: ranks.gathered(t) for k, t in part.items()} for part in (as_dict(self.draws), self.stats)
+        )
+        return replace(
+            self, draws=draws if isinstance(self.draws, dict) else draws[LONE_NAME], stats=stats, group=None
+        )
 
     def map(self, function: Callable[..., Any], *args: Any, chunk_size: int = 256) -> Parameters:
         """`function(params, *args)`, a tensor or a dict of them, at every draw; `[chain, draw, ...]`.
@@ -84,7 +105,11 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write plain tensors that load with `weights_only=True`. The file is replaced atomically."""
-        write(path, "result", {item.name: getattr(self, item.name) for item in fields(self)})
+        write(
+            path,
+            "result",
+            {item.name: getattr(self, item.name) for item in fields(self) if item.name != "group"},
+        )
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Result":

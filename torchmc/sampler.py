@@ -46,10 +46,10 @@ class Sampler:
         minibatch: Callable[[], Any] | None = None,
         adapt: bool = True,
         compile: bool | Literal["auto"] = "auto",
+        group: Any = None,
         seed: int | None = None,
         progress: bool = True,
     ) -> None:
-        self._shown = options.switch("progress", progress)
         setup = options.Setup(
             log_prob=options.log_prob(log_prob),
             init=init,
@@ -66,8 +66,10 @@ class Sampler:
             minibatch=options.minibatch(minibatch, flow),
             adapt=options.switch("adapt", adapt),
             compile=options.switch("compile", compile, "auto"),
+            group=options.group(group),
             seed=options.seed(seed),
         )
+        self._shown = options.switch("progress", progress) and (group is None or group.rank() == 0)
         self._core = Pipeline(setup) if observations is None else Survey(setup, observations)
 
     def warmup(self, *args: Any) -> None:
@@ -145,6 +147,7 @@ def sample(
     flow: FlowOption = "auto",
     minibatch: Callable[[], Any] | None = None,
     compile: bool | Literal["auto"] = "auto",
+    group: Any = None,
     thin: int | None = None,
     keep: str | Iterable[str] | None = None,
     store_on: torch.device | str | None = None,
@@ -171,12 +174,13 @@ def sample(
         draws: Or exactly this many draws a chain.
         max_gradients: The sampling budget; by default 5,000 for each draw asked.
         tune: Warmup ticks, each one gradient a chain; by default warmup ends when it has settled.
-        chains: The number of chains; 16 by default, or 8 for each observation.
+        chains: The number of chains; by default 16, up to 2,048 on CUDA, or 8 for each observation.
         chunk_size: Evaluate `log_prob` for this many chains at a time, to save memory.
         kernel: "auto", "ghmc", "walnuts" or a kernel object.
         flow: "auto" fits a flow if it pays. Or True, False, or a zuko flow to train.
         minibatch: Returns a minibatch's `args`, under which `log_prob` is unbiased, to fit the flow on.
         compile: "auto" compiles once the work left pays for it. Or True or False.
+        group: A `torch.distributed` process group, whose ranks all make this call and share the chains.
         thin: Keep one transition in this many; by default as many as leaves the draws nearly independent.
         keep: The variables to return; all by default.
         store_on: The device that holds the draws, such as "cpu"; that of `init` by default.
@@ -201,6 +205,7 @@ def sample(
         flow=flow,
         minibatch=minibatch,
         compile=compile,
+        group=group,
         seed=seed,
         progress=progress,
     )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import torchmc_flows
 from torchmc.adaptation.conditionals import Conditionals
 from torchmc.adaptation.hierarchy import Hierarchy, Level
 from torchmc.adaptation.variational import own_transform
@@ -14,12 +15,10 @@ from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC, WALNUTS, Kernel, Noise
 from torchmc.trees import each, leaves, refill
 from torchmc.warmup.plan import FlowOption, Tuned
-from torchmc_flows import IAF, Composed, Layer, Linear, ModuleFlow, PerObservation, Point, Warp
+from torchmc_flows import ModuleFlow, Point
 
-_MAPS = {
-    kind.__name__: kind
-    for kind in (Composed, IAF, Layer, Linear, PerObservation, Warp, Hierarchy, Level, Conditionals)
-}
+_MAPS = {name: getattr(torchmc_flows, name) for name in torchmc_flows.__all__}
+_MAPS |= {kind.__name__: kind for kind in (Hierarchy, Level, Conditionals)}
 _KERNELS = {kind.__name__: kind for kind in (GHMC, WALNUTS)}
 
 
@@ -71,6 +70,7 @@ def snapshot_tuned(tuned: Tuned) -> dict[str, Any]:
         "correlation_time": tuned.correlation_time,
         "cost": tuned.cost,
         "hierarchy": tuned.hierarchy and _plain(tuned.hierarchy),
+        "tails": tuned.tails and _plain(tuned.tails),
         "watched": tuned.watched.clone(),
         "choices": dict(tuned.choices),
     }
@@ -94,7 +94,9 @@ def restore_chains(
     chains = Chains(engine, kernel, _geometry(saved["geometry"], like, flow), step, saved["coherence"])
     point = Point(*state[:3])
     chains.bind(point)
-    blank = kernel.start(point, chains.tuning, Noise(like, like.new_zeros(kernel.uniforms, len(like))))
+    normals, uniforms = kernel.noise_sizes(like.shape[1])
+    noise = Noise(like.new_ones(len(like), normals), like.new_zeros(uniforms, len(like)))
+    blank = kernel.start(point, chains.tuning, noise)
     chains.state = refill(blank, state)
     return chains
 
@@ -104,7 +106,10 @@ def restore_tuned(
 ) -> Tuned:
     chains = restore_chains(saved, engine, like, kernel, flow)
     hierarchy = saved["hierarchy"] and _geometry(
-        saved["hierarchy"], torch.zeros((), dtype=torch.float64), flow
+        saved["hierarchy"], torch.zeros((), dtype=torch.float64, device="cpu"), flow
     )
+    tails = saved["tails"] and _geometry(saved["tails"], like, flow)
     watched = _placed(saved["watched"], like)
-    return Tuned(chains, saved["correlation_time"], saved["cost"], watched, hierarchy, dict(saved["choices"]))
+    return Tuned(
+        chains, saved["correlation_time"], saved["cost"], watched, hierarchy, tails, dict(saved["choices"])
+    )

@@ -197,6 +197,13 @@ class _ExportWatch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _beside(constant: Tensor, like: Tensor) -> Tensor:
+    """Scalars and indices may be on the host, but each use would copy them, or a CUDA graph freeze them."""
+    if constant.device == like.device:
+        return constant
+    return constant.to(like) if constant.is_floating_point() else constant.to(like.device)
+
+
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     """Call `function(*inputs)` once and keep the operations that depend on `inputs`."""
     inputs = [t.detach().clone() for t in inputs]
@@ -215,7 +222,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             if argument.storage in live:
                 raise Untraceable("it writes into a tensor that outlives the call")
             slots[argument] = _Slot(-1, len(inputs) + len(constants))
-            constants.append(recorder.tensors[argument].detach())
+            constants.append(_beside(recorder.tensors[argument].detach(), inputs[0]))
         return slots[argument]
 
     steps: list[tuple[Any, tuple, tuple, bool]] = []

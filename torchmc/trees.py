@@ -28,6 +28,16 @@ def each(function: Callable[..., Tensor], tree: Tree, *others: Any) -> Tree:
     return function(tree, *others) if isinstance(tree, Tensor) else tree  # type: ignore[return-value]
 
 
+def on_host(tree: Tree) -> Tree:
+    """Factorisations need float64, which not every device has."""
+    return each(lambda t: t.cpu().double(), tree)
+
+
+def placed(tree: Tree, like: Tensor) -> Tree:
+    """On the device of `like`, with its floating dtype. The cast comes first, as the device may lack ours."""
+    return each(lambda t: (t.to(like.dtype) if t.is_floating_point() else t).to(like.device), tree)
+
+
 def refill(tree: Tree, tensors: Iterable[Tensor]) -> Tree:
     """A tree of the same structure, holding the next of `tensors`."""
     source = iter(tensors)

@@ -5,6 +5,7 @@ from torchmc_flows.iaf import IAF, Layer
 from torchmc_flows.linear import Linear
 from torchmc_flows.module import ModuleFlow, smooth_iaf
 from torchmc_flows.per_observation import PerObservation
+from torchmc_flows.tails import Radial, Tails
 from torchmc_flows.warp import Warp
 
 __all__ = [
@@ -16,6 +17,8 @@ __all__ = [
     "ModuleFlow",
     "PerObservation",
     "Point",
+    "Radial",
+    "Tails",
     "Target",
     "Warp",
     "pull_back",

@@ -106,7 +106,7 @@ def choose_parents(
     barred = children[:, None] == candidates
     # The best of many useless candidates explains this much by chance.
     chance = (2 + math.log(len(candidates))) / _EFFECTIVE_POINTS
-    active = torch.arange(len(children))
+    active = torch.arange(len(children), device="cpu")
     for slot in range(min(slots, len(candidates))):
         current = Conditionals(*(t[active] for t in fit))
         shares = promise(own[active], force[active], current, position[current.parents[:, :slot]], values)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmc.kernels import select
-from torchmc.trees import Tree, each
+from torchmc.trees import each, on_host, placed
 from torchmc_flows import Linear, PerObservation, Point
 
 _DENSE_LIMIT = 256
@@ -53,7 +53,7 @@ class Evidence:
 
     def add(self, points: Point, ticks: int) -> None:
         count = len(points.position)
-        times = self.now + torch.arange(1, count + 1, dtype=torch.float64) * (ticks / count)
+        times = self.now + torch.arange(1, count + 1, dtype=torch.float64, device="cpu") * (ticks / count)
         self.now += ticks
         self.batches = [batch for batch in self.batches if batch[0][-1] > self.now / 2] + [(times, points)]
 
@@ -106,7 +106,7 @@ def _directions(sample: _Sample) -> tuple[Tensor, Tensor]:
     if size > _DENSE_LIMIT or 2 * count < size:
         span = _misfit_span(sample, min(columns_for(size), count // 2))
         position, gradient = position @ span, gradient @ span
-    ridge = _RIDGE * torch.eye(position.shape[1], dtype=position.dtype)
+    ridge = _RIDGE * torch.eye(position.shape[1], dtype=position.dtype, device="cpu")
     factor = torch.linalg.cholesky(gradient.T @ gradient + ridge * (1 + gradient.square().mean(1).sum()))
     middle = factor.T @ (position.T @ position + ridge * (1 + position.square().mean(1).sum())) @ factor
     values, vectors = torch.linalg.eigh(middle)
@@ -184,11 +184,6 @@ def _fit(
     return Linear.of(shift, scale, basis, stretch)
 
 
-def _on_host(tree: Tree) -> Tree:
-    """Factorisations need float64, which not every device has."""
-    return each(lambda t: t.cpu().double(), tree)
-
-
 def fit_linear(
     points: Point, discount: Tensor, previous: Linear, apart: bool = False, walled: bool = False
 ) -> Linear:
@@ -199,19 +194,19 @@ def fit_linear(
     pressed against the edge of the support has scores that miss the edge, so its variance is used.
     """
     like = points.position
-    sample, before = _on_host((_Sample(like, points.gradient), previous))
+    sample, before = on_host((_Sample(like, points.gradient), previous))
     try:
         fitted = _fit(sample, discount, before, lambda s: _supported_rank(s, like.shape[1]), apart, walled)
     except torch.linalg.LinAlgError:
         return previous
-    fitted = each(lambda t: t.to(like.device, like.dtype), fitted)
+    fitted = placed(fitted, like)
     return fitted if fitted.log_det.isfinite() and fitted.shift.isfinite().all() else previous
 
 
 def fit_each(points: Point, discount: Tensor, previous: PerObservation, apart: bool) -> PerObservation:
     """As `fit_linear`, with a dense map for each observation from its own chains alone."""
     like, (count, size) = points.position, previous.maps.shift.shape
-    sample, before = _on_host((_Sample(like, points.gradient), previous.maps))
+    sample, before = on_host((_Sample(like, points.gradient), previous.maps))
     sample = each(lambda t: t.unflatten(1, (-1, count)).movedim(2, 0).contiguous(), sample)
     rank = size if like[..., 0].numel() >= _ENOUGH_POINTS * size * count else 0
     try:
@@ -220,7 +215,7 @@ def fit_each(points: Point, discount: Tensor, previous: PerObservation, apart: b
         )
     except torch.linalg.LinAlgError:
         return previous
-    fitted = each(lambda t: t.to(like.device, like.dtype), fitted)
+    fitted = placed(fitted, like)
     return PerObservation(
         select(fitted.log_det.isfinite() & fitted.shift.isfinite().all(1), fitted, previous.maps)
     )

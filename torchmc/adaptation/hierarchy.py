@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchmc.adaptation import conditionals
 from torchmc.adaptation.conditionals import PARENTS, Conditionals, Merits
-from torchmc.trees import each
+from torchmc.trees import each, placed
 from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp, to_latent
 
 _MOST_CANDIDATES = 256
@@ -55,7 +55,7 @@ def _as_layer(level: Level, places: Tensor, width: int) -> Layer:
 def _peel(point: Point, level: Level) -> Point:
     """The points with one level's children made latent."""
     size = point.position.shape[1]
-    return to_latent(_as_layer(level, torch.arange(size), size), point)
+    return to_latent(_as_layer(level, torch.arange(size, device="cpu"), size), point)
 
 
 def _by_coordinate(point: Point) -> tuple[Tensor, Tensor]:
@@ -114,8 +114,8 @@ def learn_hierarchy(points: Point) -> Hierarchy:
     merits = Merits(
         torch.zeros_like(centre), torch.zeros_like(fit.weights[:, 0, 1:]), torch.zeros_like(centre)
     )
-    height = torch.zeros(size, dtype=torch.long)
-    active = stale = torch.ones(size, dtype=torch.bool)
+    height = torch.zeros(size, dtype=torch.long, device="cpu")
+    active = stale = torch.ones(size, dtype=torch.bool, device="cpu")
     widths = layer_widths(size)
     for _ in range(_MOST_ROUNDS):
         position, gradient = _by_coordinate(point)
@@ -173,7 +173,7 @@ def refit_hierarchy(hierarchy: Hierarchy, points: Point) -> Hierarchy:
 def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
     """The hierarchy as an IAF, after a warp fitted to what it leaves of `points`."""
     size = len(hierarchy.units.scale)
-    height = torch.full((size,), -1)
+    height = torch.full((size,), -1, device="cpu")
     for number, level in enumerate(hierarchy.levels):
         height[level.children] = number
     places = height.argsort(descending=True, stable=True).argsort()
@@ -182,9 +182,7 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
     layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : 1]]
     iaf = IAF(tuple(reversed(layers)), places, hierarchy.units)
     warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), _POLISH)
-    return each(
-        lambda t: t.to(like.device, like.dtype if t.is_floating_point() else t.dtype), Composed(warp, iaf)
-    )
+    return placed(Composed(warp, iaf), like)
 
 
 def padded(iaf: IAF) -> IAF:

@@ -1,6 +1,7 @@
 """Variational fits of a flow: by matching scores at its own draws, or by the evidence lower bound."""
 
 import copy
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ from torchmc.adaptation.hierarchy import (
     refit_hierarchy,
 )
 from torchmc.adaptation.least_squares import robust_loss
+from torchmc.execution import capture
 from torchmc.execution.engine import Engine
-from torchmc.trees import each
-from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, to_latent
+from torchmc.trees import each, leaves, on_host
+from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, Target, pull_back, to_latent
 
 _ROUNDS = 3
 _DRAWS = 256
@@ -43,15 +45,22 @@ _ELBO_RATE = 0.01
 
 
 class FittedFlow(NamedTuple):
-    """`flow` over `linear`. A flow of our own is a warp and an IAF, built from `hierarchy`."""
+    """`flow` over `linear`. A flow of our own is a warp and an IAF, built from `hierarchy`.
+
+    It ends with the map `tails`, if there is one.
+    """
 
     linear: Linear
     flow: Any
     hierarchy: Hierarchy | None = None
+    tails: Any = None
 
     @property
     def geometry(self) -> Bijection:
         return Composed(self.linear, self.flow)
+
+    def within(self, tails: Bijection | None) -> "FittedFlow":
+        return self if tails is None else self._replace(flow=Composed(self.flow, tails), tails=tails)
 
 
 def whiten(flow: Bijection, points: Point, hierarchy: Hierarchy | None = None) -> FittedFlow:
@@ -59,11 +68,11 @@ def whiten(flow: Bijection, points: Point, hierarchy: Hierarchy | None = None) -
     latent = to_latent(flow, points)
     origin = torch.zeros_like(latent.position[0, 0])
     identity = Linear.diagonal(origin, origin + 1, columns_for(len(origin)))
-    linear = fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64), identity)
+    linear = fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64, device="cpu"), identity)
     return FittedFlow(linear, flow, hierarchy)
 
 
-def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
+def _plausible_draws(engine: Engine, target: Target, fit: FittedFlow, like: Tensor) -> Point:
     """The flow's own draws with their scores, less those where the posterior has next to no mass."""
     size, iaf, hierarchy = like.shape[-1], fit.flow.outer, fit.hierarchy
     assert hierarchy is not None
@@ -81,7 +90,7 @@ def _plausible_draws(engine: Engine, fit: FittedFlow, like: Tensor) -> Point:
     centre = warped[:, hubs].median(0).values
     warped[:, hubs] = centre + (warped[:, hubs] - centre) * torch.where(dice[:, hubs] > _PROBING, _REACH, 1)
     position, log_det = iaf.forward(warped)
-    point, log_det = engine.evaluate(position, like.shape[1]), log_det + warp_log_det
+    point, log_det = target(position), log_det + warp_log_det
     log_ratio = (point.log_density + log_det + latent.square().sum(-1) / 2).nan_to_num(-torch.inf, -torch.inf)
     kept = (log_ratio > log_ratio.median() - _IMPLAUSIBLE) & point.gradient.isfinite().all(-1)
     return each(lambda t: t[kept], point)
@@ -93,17 +102,22 @@ def divergence(geometry: Bijection, points: Point) -> Tensor:
     return robust_loss((latent.position + latent.gradient).flatten(0, -2).T)
 
 
-def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> FittedFlow:
+def fit_flow(
+    engine: Engine, points: Point, previous: Hierarchy | None, tails: Bijection | None
+) -> FittedFlow:
     """Learn an IAF from the chains' model-space `points` `[time, chain, d]`, and extend it by VI.
 
     The VI minimises the Fisher divergence over the flow's own draws together with the chains'. Unlike
     the evidence lower bound, that has no reason to shrink away from a tail.
     """
     like = points.position
+    target: Target = functools.partial(engine.evaluate, chains=like.shape[1])
+    if tails is not None:
+        points, target = to_latent(tails, points), functools.partial(pull_back, tails.forward, target)
     pool = each(lambda t: t.flatten(0, 1), points)
 
     def best_fit(old: Hierarchy | None, relearn: bool) -> FittedFlow:
-        data = each(lambda t: t.cpu().double(), pool)
+        data = on_host(pool)
         hierarchies = ([refit_hierarchy(old, data)] if old else []) + (
             [learn_hierarchy(data)] if relearn else []
         )
@@ -117,7 +131,7 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
     fit = best_fit(previous, relearn=True)
     before = math.inf
     for number in range(_ROUNDS):
-        drawn = _plausible_draws(engine, fit, like)
+        drawn = _plausible_draws(engine, target, fit, like)
         if not len(drawn.position):
             break
         worst = float(divergence(fit.geometry, drawn).max())
@@ -127,8 +141,8 @@ def fit_flow(engine: Engine, points: Point, previous: Hierarchy | None) -> Fitte
         fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED)
         before = worst
     if engine.compile is True:
-        return fit._replace(flow=fit.flow._replace(outer=padded(fit.flow.outer)))
-    return fit
+        fit = fit._replace(flow=fit.flow._replace(outer=padded(fit.flow.outer)))
+    return fit.within(tails)
 
 
 def own_transform(flow: nn.Module, like: Tensor) -> nn.Module:
@@ -136,21 +150,44 @@ def own_transform(flow: nn.Module, like: Tensor) -> nn.Module:
     return copy.deepcopy(getattr(flow, "transform", flow)).to(like)
 
 
-def fit_module(engine: Engine, flow: nn.Module, linear: Linear) -> Composed:
-    """Train a copy of a zuko flow, on top of `linear`, by the evidence lower bound."""
-    like = linear.shift
+def fit_module(engine: Engine, flow: nn.Module, outer: Bijection) -> Composed:
+    """Train a copy of a zuko flow, on top of `outer`, by the evidence lower bound."""
+    like, ranks = leaves(outer)[0], engine.ranks
     transform = own_transform(flow, like).requires_grad_()
-    geometry = Composed(ModuleFlow(transform), linear)
-    optimiser = torch.optim.Adam(transform.parameters(), _ELBO_RATE)
+    transform.load_state_dict(ranks.agreed(transform.state_dict()))
+    geometry = Composed(ModuleFlow(transform), outer)
+    # A minibatch is recorded anew for each step, and ranks must talk within one.
+    fixed = engine.density.key is not None and engine.minibatch is None and ranks.size == 1
+    captured = fixed and engine.captures and capture.available(like.device)
+    rate = like.new_tensor(_ELBO_RATE) if captured else _ELBO_RATE
+    optimiser = torch.optim.Adam(transform.parameters(), rate, fused=captured or None, capturable=captured)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _ELBO_STEPS)
-    for _ in range(_ELBO_STEPS):
+    noise = engine.normal(math.ceil(_ELBO_DRAWS / ranks.size), len(like), like=like)
+
+    def train() -> None:
         with torch.enable_grad():
-            position, log_det = geometry.forward(engine.normal(_ELBO_DRAWS, len(like), like=like))
-            score = engine.estimate(position.detach()).gradient.nan_to_num(0, 0, 0)
+            position, log_det = geometry.forward(noise)
+            density = engine.minibatch() if engine.minibatch else engine.density
+            score = density(position.detach()).gradient.nan_to_num(0, 0, 0)
             optimiser.zero_grad()
             (-(score * position).sum(-1) - log_det).mean().backward()
+        gradients = [parameter.grad for parameter in transform.parameters() if parameter.grad is not None]
+        if ranks.size > 1:
+            mean = ranks.reduced(nn.utils.parameters_to_vector(gradients)) / ranks.size
+            nn.utils.vector_to_parameters(mean, gradients)
         nn.utils.clip_grad_norm_(transform.parameters(), 10.0)
         optimiser.step()
+
+    step = train
+    if captured:
+        try:
+            step = capture.replayable(train, like.device)
+        except RuntimeError as cause:
+            capture.warn_of_failure("the flow's training without a CUDA graph, as capture", cause)
+    for _ in range(_ELBO_STEPS):
+        step()
         schedule.step()
+        noise.copy_(engine.normal(*noise.shape, like=like))
+    engine.evaluations += _ELBO_STEPS * len(noise) * ranks.size
     transform.requires_grad_(False)
     return geometry

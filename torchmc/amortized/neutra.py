@@ -10,7 +10,9 @@ from torch.utils._pytree import tree_map_only
 
 from torchmc import options
 from torchmc.adaptation.step_size import nudged
-from torchmc.amortized.moves import KERNEL, PILOTS, Mover, anneal, standard_log_density
+from torchmc.amortized.annealing import PILOTS, anneal
+from torchmc.execution.mover import KERNEL, Mover, standard_log_density
+from torchmc.model.precision import full_precision
 from torchmc_flows import Point, Target, pull_back, smooth_iaf
 
 LogJoint = Callable[[Tensor, Any], Tensor]
@@ -164,7 +166,7 @@ class NeuTra(nn.Module):
         transport, joint = self._transport(context), _joint(log_joint, x)
 
         def target(rows: Tensor) -> Point:
-            with torch.autocast(rows.device.type, enabled=False):
+            with full_precision(rows.device):
                 point = pull_back(transport, joint, rows.view(-1, len(context), rows.shape[-1]))
             return Point(*(t.flatten(0, 1) for t in point))
 
@@ -176,7 +178,7 @@ class NeuTra(nn.Module):
     ) -> Tensor:
         target = self._latent_target(log_joint, x, context)
         mover = Mover(target(noise.flatten(0, 1)), generator)
-        acceptance = [mover.tick(target, self.step_size) for _ in range(self.steps)]
+        acceptance = [mover.tick(target, self.step_size).acceptance for _ in range(self.steps)]
         if self.training and acceptance:
             # The size is set between minibatches, so every step leaves its own posterior invariant.
             mean = torch.stack(acceptance).mean()

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from torch import Tensor
 from torchmc.trees import each
 
 Measures = TypeVar("Measures")
+
+# `by_coordinate`, or the same over the chains of all ranks.
+Across = Callable[..., Any]
 
 FEWEST_DRAWS = 4
 _CHUNK_ELEMENTS = 2**16

@@ -13,7 +13,7 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
-from torchmc.diagnostics.mixing import Mixing, by_coordinate, mixing
+from torchmc.diagnostics.mixing import Across, Mixing, by_coordinate, mixing
 from torchmc.trees import each
 
 RHAT_LIMIT = 1.01
@@ -27,8 +27,8 @@ _MOST_GROWTH = 3.0
 class Monitor:
     """Draws come as successive pages `[draw, chain, column]`."""
 
-    def __init__(self, ess: float, superchains: int) -> None:
-        self.ess = ess
+    def __init__(self, ess: float, superchains: int, across: Across = by_coordinate) -> None:
+        self.ess, self._across = ess, across
         self._measure = functools.partial(mixing, superchains=superchains)
         self.latest: Mixing | None = None
         self._whole_at = 0
@@ -45,7 +45,7 @@ class Monitor:
         """The diagnostics of every column."""
         length = sum(map(len, pages))
         if self.latest is None or self._whole_at != length:
-            self.latest, self._whole_at = by_coordinate(self._measure, *pages), length
+            self.latest, self._whole_at = self._across(self._measure, *pages), length
             self._report(self.latest)
         return self.latest
 
@@ -56,7 +56,7 @@ class Monitor:
     def growth(self, pages: Sequence[Tensor]) -> float:
         """The factor by which to lengthen the run; at most one when it may stop."""
         if self.slowest is not None:
-            glance = by_coordinate(self._measure, *(page[..., self.slowest] for page in pages))
+            glance = self._across(self._measure, *(page[..., self.slowest] for page in pages))
             self._report(glance)
             if (factor := float(self.shortfall(glance).max())) > 1:
                 return factor

@@ -38,8 +38,9 @@ class Summary:
 
 
 def _cells(row: dict[str, float]) -> list[str]:
-    """Locations get as many digits as the standard deviation warrants."""
-    decimals = 2 - math.floor(math.log10(row["sd"])) if 0 < row["sd"] < math.inf else 2
+    """Locations get as many digits as the spread warrants, which a heavy tail must not inflate."""
+    spread = min(row["sd"], row["95%"] - row["5%"]) or row["sd"]
+    decimals = 2 - math.floor(math.log10(spread)) if 0 < spread < math.inf else 2
     style = f".{max(0, decimals)}f" if -6 < decimals < 8 else ".3e"
     styles = [style] * 6 + [".0f", ".0f", ".3f"]
     return [format(row[column], style) for column, style in zip(COLUMNS, styles, strict=True)]

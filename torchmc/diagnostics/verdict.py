@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.diagnostics.mixing import Mixing, by_coordinate, ess, split
+from torchmc.diagnostics.mixing import Across, Mixing, by_coordinate, ess, split
 from torchmc.diagnostics.monitor import FEWEST_DRAWS, RHAT_LIMIT
 
 # Flagged draws, as a share of the effective draws, above which they could move an estimate.
@@ -29,8 +29,8 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
         return (
             f"The chains disagree about {name} ({figures}) though each mixes well alone. They sit in "
             f"different modes, with means from {means.min():.3g} to {means.max():.3g}, and the draws do not "
-            "weigh those modes. Remove the symmetry with a constraint such as torchmc.ordered, or sample "
-            "each mode from its own init."
+            "weigh those modes. Use torchmc.sample_smc, which does, or if they mirror each other, remove the "
+            "symmetry with a constraint such as torchmc.ordered."
         )
     early = series[:, : max(2, series.shape[1] // 8)]
     widening = (series.amax(1) - series.amin(1)).median() > 2.2 * (early.amax(1) - early.amin(1)).median()
@@ -69,6 +69,11 @@ class Coordinates(NamedTuple):
 
     pages: Sequence[Tensor]
     name: Callable[[int], str]
+    across: Across = by_coordinate
+
+    def series(self, values: Tensor) -> Tensor:
+        """`values` `[draw, chain]`, for the chains of all ranks."""
+        return self.across(lambda series: series, values[..., None])[0].T
 
     def leaning(self, weights: Tensor) -> tuple[str, float]:
         """The standardised coordinate whose sum under `weights` `[draw, chain]` is largest, and that sum."""
@@ -78,7 +83,7 @@ class Coordinates(NamedTuple):
             rows = series.flatten(1)
             return ((rows - rows.mean(1, keepdim=True)) @ flat / rows.std(1)).nan_to_num(0)
 
-        sums = by_coordinate(weighted, *self.pages)
+        sums = self.across(weighted, *self.pages)
         index = int(sums.abs().argmax())
         return self.name(index), float(sums[index])
 
@@ -112,30 +117,30 @@ def _imbalance(terms: Tensor) -> _Imbalance:
 
 
 def _score_imbalances(series: Tensor) -> Tensor:
-    """For positions and then scores along the chain axis, the worse identity's error in standard errors."""
-    latent, score = series.chunk(2, 1)
+    """Given each chain's positions and then its scores, the worse identity's error in standard errors."""
+    latent, score = series.chunk(2, 2)
     centred = latent - latent.mean((1, 2), keepdim=True)
     squash = (1 + centred.square() / 9).rsqrt()
     size, significance = _imbalance(torch.cat([score, centred * squash * score + squash**3]))
     return torch.where(size > _SMALLEST_IMBALANCE, significance.nan_to_num(0), 0).view(2, -1).amax(0)
 
 
-def tail_errors(latent: Tensor, score: Tensor) -> tuple[Tensor, float]:
+def tail_errors(latent: Tensor, score: Tensor, across: Across = by_coordinate) -> tuple[Tensor, float]:
     """Each coordinate's error in `E[g] = 0` and `E[y g] = -1`, and the most that chance explains.
 
     The identities fail when chains turn back short of a tail. The second uses a bounded function of `y`,
     so that heavy tails raise no alarm.
     """
-    errors = by_coordinate(_score_imbalances, torch.cat([latent, score], 1))
+    errors = across(_score_imbalances, latent, score)
     # The margin over the normal quantile allows for the skew of scores and for estimated errors.
     return errors, 1.25 * math.sqrt(2 * math.log(2 * len(errors) / _FALSE_ALARM_RATE))
 
 
 def unexplored_tails(latent: Tensor, score: Tensor, coordinates: Coordinates) -> list[str]:
-    errors, threshold = tail_errors(latent, score)
+    errors, threshold = tail_errors(latent, score, coordinates.across)
     if errors.max() < threshold:
         return []
-    worst = latent[..., int(errors.argmax())]
+    worst = coordinates.series(latent[..., int(errors.argmax())])
     name, _ = coordinates.leaning(worst - worst.mean())
     return [
         f"The chains have not explored a tail of {name}: the gradients there do not balance "

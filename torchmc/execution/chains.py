@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchmc.execution.engine import Block, Engine
 from torchmc.execution.graphs import latent_density
@@ -13,6 +14,8 @@ from torchmc_flows import Bijection, Point, to_latent, to_model
 
 @dataclass(eq=False)
 class Chains:
+    """`state` holds this rank's share; points in model space are those of all ranks' chains."""
+
     engine: Engine
     kernel: Kernel
     geometry: Bijection
@@ -21,6 +24,7 @@ class Chains:
 
     def start(self, point: Point) -> "Chains":
         """Begin new transitions from `point`, given in model space."""
+        point = self.engine.ranks.own(point)
         self.bind(point)
         self.state: Any = self.kernel.start(to_latent(self.geometry, point), self.tuning, self._noise())
         return self
@@ -31,6 +35,19 @@ class Chains:
         self.latent = latent_density(self.engine.density, self.geometry, like.position)
 
     @property
+    def like(self) -> Tensor:
+        """A tensor with the shape, dtype and device of all ranks' positions."""
+        return self._like[:1].expand(len(self._like) * self.engine.ranks.size, -1)
+
+    @property
+    def gradients_per_tick(self) -> int:
+        return max(1, self.kernel.gradients(self._like.shape[1]))
+
+    @property
+    def longest_block(self) -> int:
+        return self.engine.longest_block(self.kernel, self._like)
+
+    @property
     def tuning(self) -> Tuning:
         step = torch.as_tensor(self.step, dtype=self._like.dtype, device=self._like.device)
         return Tuning(step, self._like.new_tensor(self.coherence))
@@ -38,7 +55,7 @@ class Chains:
     @property
     def point(self) -> Point:
         """The latest draws, in model space."""
-        return to_model(self.geometry, self.state.point)
+        return self.engine.ranks.gathered(to_model(self.geometry, self.state.point))
 
     def advance(self, ticks: int, expected: int = 0) -> Block:
         self.state, block = self.engine.run(
@@ -62,7 +79,7 @@ class Chains:
         """Begin new transitions from the latest draws, under the engine's current density."""
         self.bind(self.state.point)
         point = self.latent(self.state.point.position.clone())
-        self.engine.evaluations += len(point.position)
+        self.engine.evaluations += len(self.like)
         self.state = self.kernel.resume(self.state, point, self.tuning, self._noise())
 
     def _noise(self) -> Noise:

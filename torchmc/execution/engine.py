@@ -1,6 +1,5 @@
 """Runs blocks of ticks. It owns the random stream, the gradient count and the choice to compile."""
 
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
@@ -8,9 +7,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.execution.graphs import compiled_tick, owned, packed
+from torchmc.cache import Cache
+from torchmc.execution import capture
+from torchmc.execution.graphs import compiled_tick, in_place_tick, owned, packed
+from torchmc.execution.ranks import ALONE, Ranks, Value
 from torchmc.kernels import Kernel, Noise, Report, Tuning
-from torchmc.model.density import Density, PerformanceWarning
+from torchmc.model.density import Density, agree
 from torchmc.trees import each, leaves
 from torchmc_flows import Point
 
@@ -22,16 +24,25 @@ _COMPILED_OPERATIONS = 10  # The floor of a compiled tick.
 _FIRST_COMPILATION = 10_000_000
 _LATER_COMPILATION = 5_000_000
 
+_CAPTURED_TICKS = 6
+_KEPT_CAPTURES = 4  # Each holds a tick's memory.
+# An accelerator does this much more arithmetic in the time of a call, and its host should seldom wait on it.
+_ACCELERATION = 64
+
 _LONGEST_BLOCK = 256
 _BLOCK_ELEMENTS = 2**19  # A block stays in the cache, and its memory is reused.
 _BATCH_ELEMENTS = 2**23
 
 
+def _speed(like: Tensor) -> int:
+    return 1 if like.device.type == "cpu" else _ACCELERATION
+
+
 def tick_work(density: Density, compiled: bool = False) -> float:
     """The cost of one tick on a latent density."""
-    arithmetic = density.elements / _ELEMENTS_PER_OPERATION
     if density.key is None:
         return _UNTRACED_OPERATIONS
+    arithmetic = density.elements / _ELEMENTS_PER_OPERATION / max(map(_speed, density.constants), default=1)
     if compiled:
         return _COMPILED_OPERATIONS + density.operations / 20 + arithmetic
     return _KERNEL_OPERATIONS + density.operations + 2 * arithmetic
@@ -48,11 +59,26 @@ class Block(NamedTuple):
         return Report(*self.reports.unbind(-1))
 
 
+class _Errand(NamedTuple):
+    position: Tensor
+    chunk_size: int
+
+
 class Engine:
-    def __init__(self, density: Density, generator: torch.Generator, compile: bool | Literal["auto"]) -> None:
+    """`evaluations` counts those of all ranks."""
+
+    def __init__(
+        self,
+        density: Density,
+        generator: torch.Generator,
+        compile: bool | Literal["auto"],
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.ranks, self._helpers = ranks, ALONE
         self.density = density
         self.generator = generator
-        self.compile = compile
+        self.compile, self.captures = compile, bool(compile)
+        self._captures: Cache[capture.CapturedTick] = Cache(_KEPT_CAPTURES)
         self.evaluations = 0
         self.minibatch: Callable[[], Density] | None = None
         # glibc keeps freed memory only up to twice the largest block that it has freed. Until it has seen
@@ -79,32 +105,74 @@ class Engine:
             set(state["promoted"]),
         )
 
+    def require_one_model(self, check: Point, evaluations: int, *settings: Any) -> None:
+        """Begin the count with the checks so far, and refuse ranks that differ in density or settings."""
+        self.evaluations = self.ranks.agreed(evaluations + len(check.position)) * self.ranks.size
+        if self.ranks.size > 1:
+            self.ranks.require_alike((check.position.shape, check.position.dtype, *settings))
+            first = self.ranks.agreed(check)
+            self.ranks.require_alike((), agree(self.density(first.position), first))
+
+    def led(self, job: Callable[[], Value]) -> Value:
+        """The outcome of `job` on every rank, so that rounding cannot set the ranks on different courses.
+
+        The first rank runs it as if alone, and the others take their shares of what it `evaluate`s.
+        """
+        ranks = self.ranks
+        if ranks.size == 1:
+            return job()
+        message: Any = None
+        if ranks.rank == 0:
+            self.ranks, self._helpers = ALONE, ranks
+            try:
+                message = job(), self.evaluations
+            except ValueError as refusal:
+                message = refusal
+            finally:
+                self.ranks, self._helpers = ranks, ALONE
+        while isinstance(message := ranks.agreed(message), _Errand):
+            self._in_shares(ranks, *message)
+        if isinstance(message, ValueError):
+            raise message
+        outcome, self.evaluations = message
+        return outcome
+
     def evaluate(self, position: Tensor, chains: int = 0) -> Point:
         """A large model is given no more positions at a time than there are `chains`."""
-        self.evaluations += len(position)
-        size = max(chains or len(position), int(_BATCH_ELEMENTS / (1 + self.density.elements)))
-        return self.density.in_chunks(size)(position)
+        self.evaluations += len(position) * self.ranks.size
+        size = max(
+            chains or len(position),
+            int(_BATCH_ELEMENTS * _speed(position) ** 0.5 / (1 + self.density.elements)),
+        )
+        return self._in_shares(self._helpers, *self._helpers.agreed(_Errand(position, size)))
 
-    def estimate(self, position: Tensor) -> Point:
-        """As `evaluate`, on a new minibatch if the model has them. Only a flow's fit may rest on it."""
-        if self.minibatch is None:
-            return self.evaluate(position)
-        self.evaluations += len(position)
-        return self.minibatch()(position)
+    def _in_shares(self, ranks: Ranks, position: Tensor, size: int) -> Point:
+        if ranks.size == 1:
+            return self.density.in_chunks(size)(position)
+        count = len(position)
+        rows = torch.arange(-(-count // ranks.size) * ranks.size, device=position.device) % count
+        found = ranks.gathered(self.density.in_chunks(size)(position[ranks.own(rows)])[1:])
+        return Point(position, *(t[:count] for t in found))
 
     def normal(self, *shape: int, like: Tensor) -> Tensor:
         # Single precision is several times faster to draw, and noise needs no more.
         source = {"generator": self.generator, "device": like.device, "dtype": torch.float32}
         return torch.randn(torch.Size(shape).numel(), **source).to(like.dtype).view(shape)  # type: ignore[call-overload]
 
+    def uniform(self, *shape: int, like: Tensor) -> Tensor:
+        return torch.rand(shape, generator=self.generator, dtype=like.dtype, device=like.device)
+
     def noise(self, kernel: Kernel, position: Tensor, ticks: int) -> list[Noise]:
-        shape = ticks, kernel.uniforms, len(position)
-        uniform = torch.rand(shape, generator=self.generator, dtype=position.dtype, device=position.device)
-        return list(map(Noise, self.normal(ticks, *position.shape, like=position).unbind(), uniform.unbind()))
+        normals, uniforms = kernel.noise_sizes(position.shape[1])
+        uniform = self.uniform(ticks, uniforms, len(position), like=position)
+        return list(
+            map(Noise, self.normal(ticks, len(position), normals, like=position).unbind(), uniform.unbind())
+        )
 
     @staticmethod
-    def longest_block(position: Tensor) -> int:
-        return max(1, min(_LONGEST_BLOCK, _BLOCK_ELEMENTS // position.numel()))
+    def longest_block(kernel: Kernel, position: Tensor) -> int:
+        numbers = len(position) * max(position.shape[1], *kernel.noise_sizes(position.shape[1]))
+        return max(1, min(_LONGEST_BLOCK, _BLOCK_ELEMENTS * _speed(position) // numbers))
 
     def run(
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, ticks: int, expected: int = 0
@@ -113,18 +181,24 @@ class Engine:
         noises = self.noise(kernel, state.point.position, ticks)
         compiled = self._compiled(kernel, state, tuning, latent, noises[0], expected)
         with torch.inference_mode():
-            if compiled:
+            captured = self._captured(
+                kernel, (noises[0], state, tuning, latent.constants), latent, compiled, expected
+            )
+            if compiled or captured:
                 state = each(owned, state)
                 rest = [*leaves(state), *tuning, *latent.constants]
+            if captured:
+                rows = captured.run(noises, rest)
+            elif compiled:
                 rows = [compiled(*noise, *rest)[0] for noise in noises]
             else:
                 rows = []
                 for noise in noises:
                     state, report = kernel.tick(state, latent, tuning, noise)
                     rows.append(packed(state.point, report))
-        self.evaluations += ticks * len(state.point.position)
+        count, width = state.point.position.shape
+        self.evaluations += ticks * count * self.ranks.size * kernel.gradients(width)
         self._ticks[f"{kernel} {latent.key}"] += ticks
-        width = state.point.position.shape[1]
         position, gradient, scalars = torch.stack(rows).tensor_split([width, 2 * width], -1)
         return state, Block(Point(position, scalars[..., 0], gradient), scalars[..., 1:])
 
@@ -132,7 +206,7 @@ class Engine:
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, noise: Noise, expected: int
     ) -> Callable[..., Sequence[Tensor]] | None:
         name = f"{kernel} {latent.key}"
-        if not self.compile or latent.key is None:
+        if not self.compile or latent.key is None or not kernel.compiles:
             return None
         if self.compile == "auto" and name not in self._promoted:
             # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that
@@ -145,8 +219,25 @@ class Engine:
             return compiled_tick(kernel, latent, state, tuning, noise)
         except Exception as cause:
             self.compile = False
-            reason = str(cause).strip().partition("\n")[0]
-            warnings.warn(
-                f"Running uncompiled, as compilation failed: {reason}", PerformanceWarning, stacklevel=2
-            )
+            capture.warn_of_failure("uncompiled, as compilation", cause)
+        return None
+
+    def _captured(
+        self, kernel: Kernel, example: Any, latent: Density, compiled: Any, expected: int
+    ) -> capture.CapturedTick | None:
+        noise, state, tuning, _ = example
+        if not (self.captures and capture.available(noise.normal.device) and latent.key and kernel.compiles):
+            return None
+        if max(expected, self._ticks[f"{kernel} {latent.key}"]) < _CAPTURED_TICKS:
+            return None
+
+        def build() -> capture.CapturedTick:
+            tick, rest = compiled or in_place_tick(kernel, latent, example), leaves(each(owned, example[1:]))
+            return capture.CapturedTick(tick, each(owned, noise), rest, len(leaves(state)))
+
+        try:
+            return self._captures.get((kernel, latent.key, tuning.step.shape, bool(compiled)), build)
+        except RuntimeError as cause:
+            self.captures = False
+            capture.warn_of_failure("without CUDA graphs, as capture", cause)
         return None

@@ -58,15 +58,12 @@ def _small_product(left: Tensor, right: Tensor) -> Any:
     )
 
 
-def compiled_tick(
-    kernel: Kernel, density: Density, state: Any, tuning: Tuning, noise: Noise
-) -> Callable[..., Sequence[Tensor]]:
-    """Inductor's build of one tick, from the contiguous leaves of `(noise, state, tuning, constants)`.
+def in_place_tick(kernel: Kernel, density: Density, example: Any) -> Callable[..., Sequence[Tensor]]:
+    """One tick, from the contiguous leaves of an `example` of `(noise, state, tuning, constants)`.
 
     It overwrites the state and returns the packed row. A state that it returned could have any strides,
-    which the next tick would misread. Raises if the build fails, or if it disagrees with the eager tick.
+    which the next tick would misread.
     """
-    example = noise, state, tuning, density.constants
 
     def tick(*tensors: Tensor) -> list[Tensor]:
         noise, old, tuning, constants = refill(example, tensors)
@@ -75,6 +72,16 @@ def compiled_tick(
         for buffer, value in zip(leaves(old), [t.clone() for t in leaves(new)], strict=True):
             buffer.copy_(value)
         return [row]
+
+    return tick
+
+
+def compiled_tick(
+    kernel: Kernel, density: Density, state: Any, tuning: Tuning, noise: Noise
+) -> Callable[..., Sequence[Tensor]]:
+    """Inductor's build of `in_place_tick`. Raises if it fails, or if it disagrees with the eager tick."""
+    example = noise, state, tuning, density.constants
+    tick = in_place_tick(kernel, density, example)
 
     def inputs() -> list[Any]:
         return leaves(each(owned, example))
@@ -107,8 +114,8 @@ def compiled_tick(
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return compiled
 
-    width = noise.normal.shape[1]
-    return _TICKS.get((kernel, density.key), build)
+    width = state.point.position.shape[1]
+    return _TICKS.get((kernel, density.key, tuning.step.shape), build)
 
 
 def owned(tensor: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
+from numbers import Integral, Real
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ class Tuning(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """One tick's randomness: `normal` is `[chain, d]` and `uniform` is `[kernel.uniforms, chain]`."""
+    """One tick's randomness: `normal` `[chain, n]` and `uniform` `[m, chain]`, by `Kernel.noise_sizes`."""
 
     normal: Tensor
     uniform: Tensor
@@ -36,6 +38,12 @@ class Report(NamedTuple):
     blocked: Tensor  # A proposal was refused for leaving the density's support.
     saturated: Tensor  # An orbit was cut at its greatest depth.
 
+    @classmethod
+    def plain(cls, finished: Tensor, acceptance: Tensor, blocked: Tensor) -> "Report":
+        """For kernels with one step size and no tree."""
+        never = torch.zeros_like(finished)
+        return cls(finished, finished, acceptance.where(finished, 0), never, never, blocked & finished, never)
+
 
 class Kernel(ABC):
     """A pure tensor function: fixed shapes, masks in place of branches, and noise passed in.
@@ -44,7 +52,30 @@ class Kernel(ABC):
     Kernels must be hashable, with equal kernels behaving alike, since compiled ticks are cached.
     """
 
-    uniforms: ClassVar[int]
+    uniforms: ClassVar[int] = 0
+
+    def noise_sizes(self, dimension: int) -> tuple[int, int]:
+        """How many normal and uniform numbers each chain needs in a tick."""
+        return dimension, self.uniforms
+
+    def gradients(self, dimension: int) -> int:
+        """How many times a tick evaluates the target."""
+        return 1
+
+    @property
+    def uses_step(self) -> bool:
+        """Whether `Tuning.step` changes the acceptance, so that warmup should tune it."""
+        return True
+
+    @property
+    def whitened(self) -> bool:
+        """Whether the kernel works in the space that warmup fits, or else in the unconstrained one."""
+        return True
+
+    @property
+    def compiles(self) -> bool:
+        """False if a tick reads values on the host, or calls code whose behaviour may change."""
+        return True
 
     @property
     def longest_step(self) -> float:
@@ -64,11 +95,27 @@ class Kernel(ABC):
 
     @abstractmethod
     def tick(self, state: Any, target: Target, tuning: Tuning, noise: Noise) -> tuple[Any, Report]:
-        """Advance every chain by one evaluation of `target`."""
+        """Advance every chain by one tick."""
 
     def resume(self, state: Any, point: Point, tuning: Tuning, noise: Noise) -> Any:
         """As `start`, keeping whatever `state` carries from one transition to the next."""
         return self.start(point, tuning, noise)
+
+
+def one_of(option: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {list(choices)}; got {value!r}.")
+
+
+def whole(option: str, value: Any, least: int, most: int) -> None:
+    if not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise ValueError(f"{option} must be an integer from {least} to {most:,}; got {value!r}.")
+
+
+def positive(option: str, value: Any) -> float:
+    if not isinstance(value, Real) or not float(value) > 0:
+        raise ValueError(f"{option} must be a positive number; got {value!r}.")
+    return float(value)
 
 
 def select(mask: Tensor, chosen: Tree, other: Tree) -> Tree:
@@ -77,7 +124,7 @@ def select(mask: Tensor, chosen: Tree, other: Tree) -> Tree:
 
     def pick(a: Any, b: Any) -> Any:
         if not isinstance(a, Tensor):
-            return type(a)(*map(pick, a, b))
+            return tuple.__new__(type(a), map(pick, a, b))
         rank = a.dim()
         if rank not in masks:
             masks[rank] = mask.view(-1, *[1] * (rank - 1))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchmc.dynamics import DYNAMICS, INTEGRATORS, Dynamics, Phase
-from torchmc.kernels.base import Kernel, Report, select
+from torchmc.kernels.base import Kernel, Report, one_of, select, whole
 from torchmc_flows import Target
 
 # A level is abandoned once its energy has ranged this far. The range is the same in both directions.
@@ -49,11 +49,9 @@ class RefiningKernel(Kernel):
     levels: int = 11
 
     def __post_init__(self) -> None:
-        for option, choices in ("dynamics", DYNAMICS), ("integrator", INTEGRATORS):
-            if getattr(self, option) not in choices:
-                raise ValueError(f"{option} must be one of {list(choices)}; got {getattr(self, option)!r}.")
-        if not isinstance(self.levels, int) or not 1 <= self.levels <= 20:
-            raise ValueError(f"levels must be an integer from 1 to 20; got {self.levels!r}.")
+        one_of("dynamics", self.dynamics, DYNAMICS)
+        one_of("integrator", self.integrator, INTEGRATORS)
+        whole("levels", self.levels, 1, 20)
 
     @property
     def motion(self) -> Dynamics:

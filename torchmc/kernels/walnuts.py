@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc.dynamics import Phase
-from torchmc.kernels.base import Noise, Report, Tuning, select
+from torchmc.kernels.base import Noise, Report, Tuning, positive, select, whole
 from torchmc.kernels.refinement import Refinement, RefiningKernel
 from torchmc_flows import Point, Target
 
@@ -78,10 +78,8 @@ class WALNUTS(RefiningKernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.depth, int) or not 1 <= self.depth <= 20:
-            raise ValueError(f"depth must be an integer from 1 to 20; got {self.depth!r}.")
-        if not self.tolerance > 0:
-            raise ValueError(f"tolerance must be positive; got {self.tolerance!r}.")
+        whole("depth", self.depth, 1, 20)
+        positive("tolerance", self.tolerance)
 
     @property
     def longest_step(self) -> float:
@@ -157,7 +155,7 @@ class WALNUTS(RefiningKernel):
         growing, resting = select(swap, resting, growing), select(swap, growing, resting)
         anew = finished | doubling
         new_depth = torch.where(finished, 0, state.depth + doubling)
-        whole = anew[:, None] & (ranks == new_depth[:, None])
+        top = anew[:, None] & (ranks == new_depth[:, None])
         orbit_weight = torch.logaddexp(state.orbit.log_weight, torch.where(merged, total, -torch.inf))
         return WALNUTSState(
             point=select(finished, drawn, state.point),
@@ -168,8 +166,8 @@ class WALNUTS(RefiningKernel):
             subtree=Choice(subtree.point, torch.where(anew, -torch.inf, subtree.log_weight)),
             depth=new_depth,
             leaves=torch.where(anew, 0, state.leaves + grew),
-            first=first.set(whole, resting.phase.reversed()),
+            first=first.set(top, resting.phase.reversed()),
             middle=middle,
-            last=last.set(whole, growing.phase),
+            last=last.set(top, growing.phase),
             refinement=refinement,
         ), report._replace(finished=finished, saturated=saturated)

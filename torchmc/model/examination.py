@@ -29,7 +29,9 @@ def examine(model: Model, starts: Tensor | None, generator: torch.Generator) -> 
         if starts is None:
             point = disperse(model, direct, _CHECKED_POINTS, generator)
         else:
-            point = given(model, direct, starts[torch.arange(_CHECKED_POINTS) % len(starts)])
+            point = given(
+                model, direct, starts[torch.arange(_CHECKED_POINTS, device=starts.device) % len(starts)]
+            )
         again = direct(point.position).log_density
     finally:
         changed = [buffer.copy_(saved) for buffer, saved in buffers if not torch.equal(buffer, saved)]

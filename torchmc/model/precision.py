@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +15,27 @@ _WIDEST_SPACING = 0.1
 _LARGEST_NOISE = 0.07
 _STEEPEST_GRID = 0.5  # Between neighbouring values of one coordinate.
 _CLIMB = 0.1
+_BACKENDS: Any = torch.backends
+_SWITCHES = {
+    "cuda": [_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn],
+    "cpu": [_BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn],
+}
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
-    """The same arithmetic whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield
+    """The same arithmetic whatever mode the caller is in. TF32's errors would decide acceptances."""
+    coarse = [
+        (s, s.fp32_precision) for s in _SWITCHES.get(device.type, ()) if s.fp32_precision in ("tf32", "bf16")
+    ]
+    try:
+        for switch, _ in coarse:
+            switch.fp32_precision = "ieee"
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for switch, before in coarse:
+            switch.fp32_precision = before
 
 
 def _advice(like: Tensor) -> str:

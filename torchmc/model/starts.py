@@ -47,6 +47,14 @@ def given(model: Model, density: Target, positions: Tensor) -> Point:
     return point
 
 
+def first_finite(model: Model, candidates: Tensor) -> Tensor:
+    """A few of the rows at which the density is finite."""
+    for rows in candidates.split(3):
+        if (finite := is_finite(Point(rows, *model.one_by_one(rows)))).any():
+            return rows[finite]
+    raise ValueError(_explain_failure(model, candidates[0], "No draw from start is finite"))
+
+
 def _explain_failure(model: Model, start: Tensor, problem: str) -> str:
     layout = model.layout
     value, gradient = model.value_and_gradient(start)

@@ -63,8 +63,8 @@ class _Group(NamedTuple):
 
 def _merged(early: Notes, late: Notes) -> Notes:
     both = each(lambda a, b: torch.cat([a, b]), early, late)
-    ticks, totals = each(lambda t: t[::2] + t[1::2], (both.ticks, both.totals))
-    return Notes(both.log_density[1::2], both.latent[1::2], both.score[1::2], ticks, totals)
+    gradients, totals = each(lambda t: t[::2] + t[1::2], (both.gradients, both.totals))
+    return Notes(both.log_density[1::2], both.latent[1::2], both.score[1::2], gradients, totals)
 
 
 class Batch(NamedTuple):
@@ -96,7 +96,7 @@ class Batch(NamedTuple):
         chains.start(as_rows(point))
         watched = torch.arange(like.shape[-1], device=like.device)
         collector = Collector(chains, watched, None, like.device, thin, 0 if group.notes else _SKIPPED)
-        longest = self.engine.longest_block(chains.state.point.position)
+        longest = chains.longest_block
         needed, ticks, deadline = collector.transitions_until(self.plan.draws), 0, math.inf
         while (missing := needed - collector.slowest) > 0 and ticks < deadline:
             ticks += (block := min(max(missing, _SHORTEST_BLOCK), longest))

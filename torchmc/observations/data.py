@@ -67,7 +67,9 @@ class ObservedDensity:
         if old and old.one.key == self.one.key:
             return
         try:
-            faithful = agree(self.of(torch.zeros(1, dtype=torch.long))(probe)[1:], model.one_by_one(probe))
+            faithful = agree(
+                self.of(torch.zeros(1, dtype=torch.long, device="cpu"))(probe)[1:], model.one_by_one(probe)
+            )
         except RuntimeError as cause:
             raise Untraceable(f"vmap failed: {cause}") from cause
         if not faithful:

@@ -39,6 +39,11 @@ class Survey:
     """
 
     def __init__(self, setup: Setup, observations: Any) -> None:
+        if setup.group is not None:
+            raise ValueError(
+                "Observations need no group, as they share nothing. Give each rank its own, such as "
+                "observations=rows[rank::world_size]."
+            )
         with torch.inference_mode(False):
             self._observations = Observations(observations)
         self._setup = (
@@ -57,6 +62,7 @@ class Survey:
         asked_alone = any(
             t is not None for t in (setup.starts, setup.tune, setup.chunk_size, setup.minibatch)
         )
+        asked_alone |= not self._kernel.whitened
         if not asked_alone and setup.flow in ("auto", False) and self._like.shape[1] <= _LARGEST_DIMENSION:
             self._record()
         if self._density:

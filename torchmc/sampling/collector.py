@@ -22,7 +22,7 @@ class Notes(NamedTuple):
     log_density: Tensor
     latent: Tensor
     score: Tensor
-    ticks: Tensor
+    gradients: Tensor
     totals: Report  # Summed over the ticks that led to each draw.
 
 
@@ -43,13 +43,14 @@ class Collector:
         skip: int,
     ) -> None:
         self._geometry, self._watched, self._selection = chains.geometry, watched, selection
-        self.thin, self.skip = thin, skip
+        self.thin, self.skip, self._ranks = thin, skip, chains.engine.ranks
+        self._gradients_per_tick = chains.gradients_per_tick
         like = chains.state.point.position
         self._widths = [selection.width if selection else 0, 1, len(watched), len(watched)]
         self.store = Pages(len(like), sum(self._widths), like.new_empty(0, device=device))
         self._totals = like.new_zeros(0, len(like), 1 + len(Report._fields))
         self.transitions = like.new_zeros(len(like), dtype=torch.long)
-        self.slowest = 0
+        self.slowest = self.fastest = 0  # Of all ranks' chains.
 
     @property
     def complete(self) -> int:
@@ -74,17 +75,17 @@ class Collector:
         blank = self.store.like.new_empty(0, len(self.transitions), sum(self._widths[1:]))
         rest = torch.cat([blank, *(page[..., self._widths[0] :] for page in self.store.between(start, stop))])
         log_density, latent, score = rest.split(self._widths[1:], -1)
-        ticks, *totals = self._totals[start:stop].to(rest.device).unbind(-1)
-        return Notes(log_density.squeeze(-1), latent, score, ticks, Report(*totals))
+        gradients, *totals = self._totals[start:stop].to(rest.device).unbind(-1)
+        return Notes(log_density.squeeze(-1), latent, score, gradients, Report(*totals))
 
     def hardest(self, count: int) -> Tensor:
         """The columns of `count` stored draws, favouring those slow to reach or badly fitted."""
         slots = (self.transitions // self.thin).to(self.store.like.device)
         notes = self._notes(0, int(slots.max()))
-        filled = torch.arange(len(notes.ticks), device=slots.device)[:, None] < slots
+        filled = torch.arange(len(notes.gradients), device=slots.device)[:, None] < slots
         misfit = (notes.latent + notes.score).square().sum(-1)[filled]
         cumulative = (
-            notes.ticks[filled] * (1 + misfit / misfit.median()).nan_to_num(1).clamp_max(30)
+            notes.gradients[filled] * (1 + misfit / misfit.median()).nan_to_num(1).clamp_max(30)
         ).cumsum(0)
         marks = (torch.arange(count, device=slots.device) + 0.5) / count * cumulative[-1]
         cells = filled.flatten().nonzero().flatten()[torch.searchsorted(cumulative, marks)]
@@ -93,7 +94,7 @@ class Collector:
     def add(self, block: Block) -> None:
         finished = block.report.finished.long()
         counts = self.transitions + finished.cumsum(0)
-        slowest, fastest = torch.stack(counts[-1].aminmax()).tolist()
+        slowest, fastest = self._extremes(counts[-1])
         if (missing := fastest // self.thin + 1 - len(self._totals)) > 0:
             room = self._totals.new_zeros(missing + len(self._totals) // 2, *self._totals.shape[1:])
             self._totals = torch.cat([self._totals, room])
@@ -102,7 +103,7 @@ class Collector:
         cell = (
             (counts - finished) // self.thin * chains + torch.arange(chains, device=counts.device)
         ).flatten()
-        counted = torch.nn.functional.pad(block.reports.flatten(0, 1), (1, 0), value=1)
+        counted = torch.nn.functional.pad(block.reports.flatten(0, 1), (1, 0), value=self._gradients_per_tick)
         self._totals.flatten(0, 1).index_add_(0, cell, counted)
 
         kept = (finished * (counts % self.thin == 0)).flatten().nonzero().flatten()
@@ -114,7 +115,7 @@ class Collector:
                 columns, log_density = self._selection.columns(position), log_density - log_det
             notes = log_density[:, None], *(t.index_select(1, self._watched) for t in (latent, score))
             self.store.write(cell[kept], torch.cat([*columns, *notes], 1))
-        self.transitions, self.slowest = counts[-1], slowest
+        self.transitions, self.slowest, self.fastest = counts[-1], slowest, fastest
 
     def halve(self) -> None:
         """Keep every other draw, from here on and among those stored."""
@@ -133,4 +134,8 @@ class Collector:
             state["totals"].to(self._totals),
             state["transitions"].to(self.transitions),
         )
-        self.slowest = int(self.transitions.min())
+        self.slowest, self.fastest = self._extremes(self.transitions)
+
+    def _extremes(self, counts: Tensor) -> tuple[int, int]:
+        least, minus_most = self._ranks.reduced(torch.stack([counts.min(), -counts.max()]), "MIN").tolist()
+        return least, -minus_most

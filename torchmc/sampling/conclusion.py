@@ -30,9 +30,9 @@ def _next_step(run: Run) -> str:
 
 
 def _too_short(run: Run) -> list[str]:
-    selection, counts = run.selection, run.collector.transitions
+    selection, counts = run.selection, run.tuned.chains.engine.ranks.gathered(run.collector.transitions)
     latest = torch.cat(selection.columns(run.tuned.chains.point.position), 1)
-    if overflowing := selection.overflowing([latest[None]]):
+    if overflowing := selection.overflowing(latest.abs().amax(0)):
         return [verdict.overflow(name) for name in overflowing]
     if counts.max() > _STUCK_RATIO * (counts.min() + 1):
         return [verdict.stuck(int(counts.argmin()), latest[:, : selection.free], selection.name)]
@@ -49,21 +49,29 @@ def problems(run: Run) -> list[str]:
         run.columns,
         run.collector.notes(run.length),
     )
-    if overflowing := selection.overflowing(pages):
+    ranks = run.tuned.chains.engine.ranks
+    sizes = torch.stack([page.abs().amax((0, 1)) for page in pages]).amax(0)
+    if overflowing := selection.overflowing(ranks.reduced(sizes, "MAX")):
         return [verdict.overflow(name) for name in overflowing]
 
-    found = too_coarse(notes.log_density)
+    found = too_coarse(ranks.reduced(notes.log_density.abs().min(), "MIN"))
+    coordinates = verdict.Coordinates(
+        [page[..., : selection.free] for page in pages], selection.name, ranks.by_coordinate
+    )
     measured = monitor.measure(pages)
     shortfall = monitor.shortfall(measured)
     if shortfall[worst := int(shortfall.argmax())] > 1:
-        series, figures = torch.cat([page[..., worst] for page in pages]), each(lambda t: t[worst], measured)
+        series = coordinates.series(torch.cat([page[..., worst] for page in pages]))
+        figures = each(lambda t: t[worst], measured)
         found.append(
             verdict.poor_mixing(selection.name(worst), series, figures, monitor.ess, _next_step(run))
         )
-    coordinates = verdict.Coordinates([page[..., : selection.free] for page in pages], selection.name)
-    found += verdict.divergences(notes.totals.diverged > 0, coordinates, float(measured.bulk.min()))
+    totals = Report(*ranks.reduced(torch.stack([t.sum() for t in notes.totals])))
+    if totals.diverged:
+        diverged = ranks.gathered(notes.totals.diverged, 1) > 0
+        found += verdict.divergences(diverged, coordinates, float(measured.bulk.min()))
     # The score identities do not hold for a density that stops at an edge.
-    if not found and notes.totals.blocked.sum() <= BLOCKED_SHARE * notes.totals.finished.sum():
+    if not found and totals.blocked <= BLOCKED_SHARE * totals.finished:
         found += verdict.unexplored_tails(notes.latent, notes.score, coordinates)
     return found
 
@@ -74,7 +82,7 @@ def statistics(notes: Notes, step: Tensor | float) -> dict[str, Tensor]:
     stats = {
         "lp": notes.log_density,
         "diverging": totals.diverged > 0,
-        "n_steps": notes.ticks.long(),
+        "n_steps": notes.gradients.long(),
         "acceptance_rate": totals.acceptance / totals.tried.clamp_min(1),
         "step_size": torch.zeros_like(notes.log_density) + step,
         "refined": totals.refined.long(),
@@ -94,7 +102,7 @@ def pack(run: Run, sentences: list[str], warmup_gradients: int) -> Result:
     stats = statistics(collector.notes(length), run.tuned.chains.step)
     pages = collector.store.drain(collector.skip, collector.skip + length)
     return Result(
-        draws=run.selection.parameters(pages, run.chain_count, length, collector.store.like),
+        draws=run.selection.parameters(pages, len(collector.transitions), length, collector.store.like),
         stats=stats,
         converged=not sentences,
         warnings=sentences,

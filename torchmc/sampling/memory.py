@@ -1,10 +1,11 @@
-"""Refuses a request that cannot fit in memory, before any of it is allocated."""
+"""What fits in memory: the default number of chains, and the refusal of a request that is too large."""
 
 import math
 import os
 
 import torch
 
+from torchmc.model.density import Density
 from torchmc.options import Request
 from torchmc.sampling.selection import Selection
 from torchmc.warmup.plan import WATCHED
@@ -12,12 +13,26 @@ from torchmc.warmup.plan import WATCHED
 # Copies of the chains that warmup holds at its peak, and numbers stored beside each draw's columns.
 _WORKING_COPIES = 100
 _STATISTICS = 16
+FEW_CHAINS = 16
+_FEWEST_ON_A_RANK = 4
+_CUDA_CHAINS = 2048
+_CUDA_SHARE = 0.1
 
 
 def _capacity(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[1]
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
+
+
+def default_chains(origin: torch.Tensor, density: Density, ranks: int) -> int:
+    """On CUDA, thousands of chains tick about as fast as a few, unless the density loops over them."""
+    each = max(_FEWEST_ON_A_RANK, math.ceil(FEW_CHAINS / ranks))
+    if origin.device.type == "cuda" and density.key is not None:
+        size = (_WORKING_COPIES * len(origin) + density.elements) * origin.element_size()
+        fitting = 2 ** math.floor(math.log2(_CUDA_SHARE * _capacity(origin.device) / size))
+        each = max(each, min(_CUDA_CHAINS, fitting))
+    return each * ranks
 
 
 def _require(size: float, device: torch.device, what: str, way_out: str) -> None:

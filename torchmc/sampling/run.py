@@ -30,7 +30,7 @@ class Run:
 
     def __init__(self, selection: Selection, tuned: Tuned, request: Request, superchains: int) -> None:
         self.selection, self.tuned, self.request = selection, tuned, request
-        position = tuned.chains.state.point.position
+        position = tuned.chains.like
         self.chain_count = len(position)
         # However slowly the chains mix, the budget must buy enough draws to say what is wrong.
         affordable = (
@@ -43,7 +43,7 @@ class Run:
         self.collector = Collector(
             tuned.chains, tuned.watched, selection, request.device or position.device, thin, skip
         )
-        self.monitor = Monitor(request.ess, superchains)
+        self.monitor = Monitor(request.ess, superchains, tuned.chains.engine.ranks.by_coordinate)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
         settling = 0 if superchains else draws_for_rhat(max(1, 0.7 * time), len(position), selection.width)
         first_look = min(max(0.7 * request.ess * time / len(position), settling), affordable)
@@ -55,7 +55,7 @@ class Run:
 
     @property
     def gradients(self) -> int:
-        return self.ticks * self.chain_count
+        return self.ticks * self.chain_count * self.tuned.chains.gradients_per_tick
 
     @property
     def length(self) -> int:
@@ -76,7 +76,7 @@ class Run:
             and not self.done
             and self.gradients > max(self.patience, foreseen / 2)
             and projected - self.gradients > max(_LABOURING * foreseen, _RETUNING_GRADIENTS)
-            and bool((self.collector.transitions >= self.collector.thin).any())
+            and self.collector.fastest >= self.collector.thin
         )
 
     def advance(self, progress: Progress) -> None:
@@ -84,7 +84,7 @@ class Run:
         chains, collector, budget = self.tuned.chains, self.collector, self.request.budget
         missing = collector.transitions_until(self.planned)
         expected = max(missing, self.projected_transitions - collector.slowest)
-        ticks = min(max(missing, _SHORTEST_BLOCK), chains.engine.longest_block(chains.state.point.position))
+        ticks = min(max(missing, _SHORTEST_BLOCK), chains.longest_block)
         collector.add(chains.advance(ticks, int(expected * (self.ticks + 1) / (collector.slowest + 1))))
         self.ticks += ticks
         if collector.complete >= self.planned:

@@ -66,10 +66,10 @@ class Selection:
             variable.name, np.unravel_index((column - columns.start) * stride, variable.shape)
         )
 
-    def overflowing(self, pages: Sequence[Tensor]) -> list[str]:
-        """The variables whose draws come near the largest or smallest floating-point number."""
-        largest = torch.finfo(pages[0].dtype).max
-        sizes = torch.stack([page.abs().amax((0, 1)) for page in pages]).amax(0).cpu().numpy()
+    def overflowing(self, extremes: Tensor) -> list[str]:
+        """The variables that come near the limits of floating point, given each column's largest size."""
+        largest = torch.finfo(extremes.dtype).max
+        sizes = extremes.cpu().numpy()
         return [
             variable.name
             for variable, columns, _, constrained in self._groups

@@ -68,25 +68,37 @@ def change_map(chains: Chains, geometry: Bijection, point: Point, step: Tensor, 
 def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
     position = point.position
     chain_count, size = position.shape
-    linear = Linear.diagonal(position.mean(0), first_scale(point.gradient), columns_for(size))
+    linear = engine.led(
+        lambda: Linear.diagonal(position.mean(0), first_scale(point.gradient), columns_for(size))
+    )
     chains = unadjusted_chains(engine, linear, point)
     evidence, calm, restarts = Evidence(), 0, 0
     limit = min(_MOST_TICKS, allowance.left * 0.4)
+
+    def review() -> tuple[int, Tensor, Linear]:
+        windows = calm + 1 if near_equilibrium(latent, walled) else 0
+        stuck = (
+            stragglers(latent)
+            if evidence.now > _PATIENCE
+            else position.new_zeros(chain_count, dtype=torch.bool)
+        )
+        if stuck.any():
+            windows = 0
+            evidence.forget(stuck)
+        recent = evidence.recent(most_slices(position, _FIT_SLICES))
+        return windows, stuck, fit_linear(*recent, linear, apart=not windows, walled=walled and windows > 0)
+
     while calm < 2 and evidence.now < limit:
         ticks = next_window(chain_count, evidence.now)
         latent, _, _, walled = allowance.run(chains, "exploring", ticks, ticks)
         points = to_model(linear, latent)
-        point = each(lambda t: t[-1], points)
+        point, step = each(lambda t: t[-1], points), chains.state.step
         evidence.add(points, ticks)
-        calm = calm + 1 if near_equilibrium(latent, walled) else 0
-        step = chains.state.step
-        if evidence.now > _PATIENCE and (stuck := stragglers(latent)).any():
-            point, restarts, calm = restarted(point, stuck), restarts + int(stuck.sum()), 0
-            step = torch.where(stuck, _FIRST_STEP, step)
-            evidence.forget(stuck)
-        recent = evidence.recent(most_slices(position, _FIT_SLICES))
-        linear = fit_linear(*recent, linear, apart=not calm, walled=walled and calm > 0)
-        change_map(chains, linear, point, step, evidence.now)
+        calm, stuck, linear = engine.led(review)
+        if stuck.any():
+            point, restarts = restarted(point, stuck), restarts + int(stuck.sum())
+            step = torch.where(engine.ranks.own(stuck), _FIRST_STEP, step)
+        change_map(chains, linear, engine.ranks.own(point), step, evidence.now)
     seen = evidence.batches[-1][1] if evidence.now else each(lambda t: t[None], point)
     seen = each(lambda past, now: torch.cat([past, now[None]]), seen, point)
     return Explored(seen, calm < 2 and limit < _MOST_TICKS, linear, evidence, restarts)

@@ -45,7 +45,7 @@ class Follower:
         """Whether the model has changed since warmup."""
         _, log_density, gradient = engine.evaluate(self._probe)
         seen = torch.cat([log_density, gradient.flatten()]).nan_to_num()
-        if not torch.equal(seen, self._seen):
+        if engine.ranks.any(not torch.equal(seen, self._seen)):
             self._seen, self._changed, self._steps_left = seen, True, _STEPS_AFTER_CHANGE
         return self._changed
 
@@ -53,7 +53,7 @@ class Follower:
         """Model-space positions after one transition; None if a change has left a chain with no density."""
         self.look(chains.engine)
         chains.reevaluate()
-        if not is_finite(chains.state.point).all():
+        if chains.engine.ranks.any(not is_finite(chains.state.point).all()):
             return None
         report = chains.complete_transition()
         position = chains.geometry.forward(chains.state.point.position)[0]
@@ -64,20 +64,30 @@ class Follower:
     def _adapt(self, chains: Chains, report: Report) -> None:
         """Learn from the transition just made. Under a model that stays as it is, tuning does too."""
         self._steps_left -= 1
-        count, rows = len(self._probe), len(report.tried)
-        acceptance, tried = (t.view(-1, count).sum(0) for t in (report.acceptance, report.tried))
+        count, rows = len(self._probe), len(chains.like)
+        engine, tallies = chains.engine, torch.stack([report.acceptance, report.tried])
+        acceptance, tried = engine.ranks.reduced(tallies.view(2, -1, count).sum(1))
         geometry = chains.geometry
         apart = isinstance(geometry, PerObservation)
         step = nudged(chains.tuning.step.flatten()[:count], acceptance / tried, _STEP_RATE, chains.kernel)
-        chains.step = step.repeat(rows // count) if apart else float(step)
+        if chains.kernel.uses_step:
+            chains.step = step.repeat(rows // count) if apart else engine.ranks.agreed(float(step))
+        if not chains.kernel.whitened:
+            return
         linear, flow = (geometry, None) if apart else linear_and_flow(geometry)
         self._recent.append(to_model(linear, chains.state.point))
         if len(self._recent) >= max(_SHORTEST_REFIT, _REFIT_POINTS * count / rows):
-            position, log_density, gradient = each(lambda *t: torch.stack(t), *self._recent)
+            position, log_density, gradient = engine.ranks.gathered(
+                each(lambda *t: torch.stack(t), *self._recent), 1
+            )
             points = Point(_at_last_centre(position, count), log_density, _at_last_centre(gradient, count))
             discount = torch.arange(1, len(position) + 1, dtype=torch.float64, device="cpu")
             fit: Any = fit_each if apart else fit_linear
-            point, linear, self._recent = chains.point, fit(points, discount, linear, apart=False), []
+            point, linear, self._recent = (
+                chains.point,
+                engine.led(lambda: fit(points, discount, linear, apart=False)),
+                [],
+            )
             chains.geometry = linear if flow is None else Composed(linear, flow)
             chains.start(point)
 

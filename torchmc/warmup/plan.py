@@ -1,11 +1,13 @@
 """The order of the stages, and the automatic choices between flows and kernels."""
 
 import math
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from torchmc.adaptation.heavy_tails import fit_tails
 from torchmc.adaptation.hierarchy import Hierarchy
 from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, fit_module, whiten
 from torchmc.execution.chains import Chains
@@ -16,7 +18,7 @@ from torchmc.trees import each
 from torchmc.warmup.explore import Explored
 from torchmc.warmup.trial import FIRST_WINDOW, Trial, bend, linear_and_flow
 from torchmc.warmup.window import Allowance, most_slices
-from torchmc_flows import Linear, Point
+from torchmc_flows import Bijection, Linear, Point
 
 FlowOption = bool | Literal["auto"] | nn.Module
 
@@ -27,6 +29,7 @@ _NORMAL_MISFIT = 0.15
 _NORMAL_BEND = 0.1
 _FLOW_WINDOW = 128
 _FLOW_ATTEMPTS = 4
+_TAIL_ATTEMPTS = 6
 _FLOW_POINTS = 512
 _CLEAR_GAIN = 0.7  # A flow or a tree makes every tick dearer, and short windows are noisy.
 # In eager operations: a fit's overhead, and its work for each coordinate.
@@ -34,13 +37,15 @@ _FLOW_FIT_WORK = 80_000
 _FLOW_COORDINATE_WORK = 4000
 _TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
+_PARTING_TIMES = 3
 WATCHED = 256
 
 
 class Tuned(NamedTuple):
     """Frozen chains, with the transitions and the gradients that an effective draw should take.
 
-    `watched` are the latent coordinates furthest from normal; `hierarchy` is what the flow was built from.
+    `watched` are the latent coordinates furthest from normal; `hierarchy` is what the flow was built from,
+    and `tails` the map that it ends with.
     """
 
     chains: Chains
@@ -48,6 +53,7 @@ class Tuned(NamedTuple):
     cost: float
     watched: Tensor
     hierarchy: Hierarchy | None
+    tails: Bijection | None
     choices: dict[str, str]
 
 
@@ -63,20 +69,35 @@ def flow_slices(position: Tensor) -> int:
 
 
 def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
-    engine, position = best.chains.engine, best.chains.state.point.position
+    engine, position = best.chains.engine, best.chains.like
     allowance.progress.warmup("fitting a flow", engine.evaluations)
     seen = best.seen(flow_slices(position))
     if isinstance(flow, nn.Module):
-        fitted = whiten(fit_module(engine, flow, best.linear), seen)
+        trained = fit_module(engine, flow, best.geometry)
+        fitted = FittedFlow(engine.led(lambda: whiten(trained, seen).linear), trained)
     else:
-        fitted = fit_flow(engine, seen, best.hierarchy)
+        fitted = engine.led(lambda: fit_flow(engine, seen, best.hierarchy, best.tails))
     return _lengthen(_trial_of(fitted, best.chains, seen), allowance, max(best.window, _FLOW_WINDOW))
 
 
 def _trial_of(fitted: FittedFlow, chains: Chains, seen: Point) -> Trial:
-    trial = Trial(chains.engine, chains.kernel, fitted.linear, fitted.flow, seen)
-    trial.hierarchy = fitted.hierarchy
-    return trial
+    return Trial(chains.engine, chains.kernel, fitted, seen)
+
+
+def _choose_tails(linear: Trial, allowance: Allowance) -> tuple[Trial, str]:
+    """A tail map is cheap, and chains without one visit a heavy tail too seldom to show what it costs."""
+    if linear.bend < _NORMAL_BEND / 2:
+        return linear, "none: the posterior is close to normal"
+    best, why, engine = linear, "none: no heavy tail that a map would undo", linear.chains.engine
+    for _ in range(_TAIL_ATTEMPTS):
+        seen = best.seen(flow_slices(best.chains.like))
+        if (found := engine.led(partial(fit_tails, engine, seen, best.geometry))) is None:
+            break
+        best, why = _trial_of(found.fitted, best.chains, seen), found.description
+        _lengthen(best, allowance, _FLOW_WINDOW // 2)
+        if best.cost <= _CHEAP or allowance.left < FIRST_WINDOW:
+            break
+    return best, why
 
 
 def _burden(trial: Trial) -> float:
@@ -86,7 +107,7 @@ def _burden(trial: Trial) -> float:
 
 def _against_flow(trial: Trial, ess: float) -> str:
     """Why fitting a flow, or another one, would not pay; empty if it may."""
-    position = trial.chains.state.point.position
+    position = trial.chains.like
     if trial.cost <= _CHEAP:
         return f"an effective draw takes only {trial.cost:.1f} gradients"
     if trial.bend < _NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
@@ -121,7 +142,7 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: flo
         _lengthen(best, allowance, 2 * best.window)
         if failures == 2 or (failures and best.settled) or _against_flow(best, ess):
             break
-    if best.flow is None:
+    if best is linear:
         return best, "none: no flow did better than the linear map"
     figures = f"{best.cost:.1f} gradients per effective draw, against {linear.cost:.1f} or more without"
     return best, f"IAF, {'as asked' if flow is True else 'kept'}: {figures}"
@@ -133,7 +154,7 @@ def _choose_kernel(best: Trial, allowance: Allowance) -> tuple[Trial, str]:
         return best, f"GHMC: {cost} leave too little for a tree to gain"
     if allowance.left < best.window or best.chains.state.point.position.numel() > _TREE_ELEMENTS:
         return best, f"GHMC: {cost}, and no room to try WALNUTS"
-    rival = Trial(best.chains.engine, WALNUTS(), best.linear, best.flow, best.seen(FIRST_WINDOW))
+    rival = Trial(best.chains.engine, WALNUTS(), best.fitted, best.seen(FIRST_WINDOW))
     rival.chains.step = min(best.chains.step, rival.chains.kernel.longest_step)
     rival.advance(allowance, best.window)
     if rival.cost < _CLEAR_GAIN * best.cost:
@@ -159,10 +180,14 @@ def warm_up(
 ) -> Tuned:
     """With no `kernel`, one is chosen. A finite allowance is used up; otherwise warmup ends once settled."""
     seen, _, linear, evidence, restarts = explored
-    first = best = Trial(engine, kernel or GHMC(), linear, None, seen)
+    if kernel and not kernel.whitened:
+        linear, flow = Linear.diagonal(torch.zeros_like(linear.shift), torch.ones_like(linear.shift)), False
+    first = best = Trial(engine, kernel or GHMC(), FittedFlow(linear, None), seen)
     best.evidence = evidence
     _lengthen(best, allowance, _FLOW_WINDOW // 2)
     choices = {}
+    if flow is not False and best.window:
+        best, choices["tail map"] = _choose_tails(best, allowance)
     best, choices["flow"] = _choose_flow(best, flow, allowance, ess)
     _lengthen(best, allowance, _LONGEST_WINDOW // 2)
     if kernel is None:
@@ -184,19 +209,38 @@ def _frozen(trial: Trial, choices: dict[str, str]) -> Tuned:
         trial.chains.geometry = trial.geometry
         trial.chains.bind(trial.chains.state.point)
     watched = trial.misfit.topk(min(WATCHED, len(trial.misfit))).indices.sort().values
-    cost = min(trial.cost, max(1, trial.window))
+    cost = min(trial.cost, max(1, trial.window) * trial.chains.gradients_per_tick)
     choices = {"linear map": _describe(trial.linear)} | {
         k: v for k, v in choices.items() if k != "linear map"
     }
-    return Tuned(trial.chains, cost / trial.ticks_per_transition, cost, watched, trial.hierarchy, choices)
+    return Tuned(
+        trial.chains,
+        cost / trial.gradients_per_transition,
+        cost,
+        watched,
+        trial.hierarchy,
+        trial.tails,
+        choices,
+    )
+
+
+def multiplied(tuned: Tuned, count: int, allowance: Allowance) -> Tuned:
+    """Copy the tuned chains up to `count`, and run the copies until they have parted ways."""
+    chains = tuned.chains
+    chains.start(each(lambda t: t[torch.arange(count, device=t.device) % len(t)], chains.point))
+    ticks = math.ceil(_PARTING_TIMES * tuned.cost / chains.gradients_per_tick)
+    for done in range(0, ticks, chains.longest_block):
+        chains.advance(min(chains.longest_block, ticks - done), ticks - done)
+        allowance.progress.warmup("spreading", chains.engine.evaluations)
+    return tuned
 
 
 def warm_start(tuned: Tuned, allowance: Allowance) -> Tuned | None:
     """Carry tuning over to a model that has changed; None if it no longer suits."""
     chains = tuned.chains
-    if not is_finite(chains.state.point).all():
+    if chains.engine.ranks.any(not is_finite(chains.state.point).all()):
         return None
-    fitted = FittedFlow(*linear_and_flow(chains.geometry), tuned.hierarchy)
+    fitted = FittedFlow(*linear_and_flow(chains.geometry), tuned.hierarchy, tuned.tails)
     trial = _trial_of(fitted, chains, each(lambda t: t[None], chains.point))
     trial.chains.coherence = chains.coherence
     bearable = 2 * max(_CHEAP, tuned.cost)
@@ -212,12 +256,17 @@ def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | Non
     """Fit a flow to `positions` `[time, chain, d]` where sampling went slowly; None if it fits no better."""
     chains = tuned.chains
     allowance.progress.warmup("fitting a flow", chains.engine.evaluations)
-    points = chains.engine.evaluate(positions.flatten(0, 1), positions.shape[1])
+    points = chains.engine.led(lambda: chains.engine.evaluate(positions.flatten(0, 1), positions.shape[1]))
     seen = each(lambda old, now: torch.cat([old, now]).view(-1, *now.shape), points, chains.point)
-    if bend(seen) < _NORMAL_BEND:
-        return None
-    fitted = fit_flow(chains.engine, seen, tuned.hierarchy)
-    if not divergence(fitted.geometry, seen).sum() < 0.7 * divergence(chains.geometry, seen).sum():
+
+    def better_fit() -> FittedFlow | None:
+        if bend(seen) < _NORMAL_BEND:
+            return None
+        fit = fit_flow(chains.engine, seen, tuned.hierarchy, tuned.tails)
+        gain = divergence(fit.geometry, seen).sum() / divergence(chains.geometry, seen).sum()
+        return fit if gain < _CLEAR_GAIN else None
+
+    if (fitted := chains.engine.led(better_fit)) is None:
         return None
     trial = _trial_of(fitted, chains, seen)
     trial.advance(allowance, 2 * FIRST_WINDOW)

@@ -1,21 +1,21 @@
 """Adjusted warmup of one kernel in one geometry: tunes it, and measures what a draw costs."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmc.adaptation.fisher import Evidence, fit_linear
-from torchmc.adaptation.hierarchy import Hierarchy
 from torchmc.adaptation.step_size import StepAdam
+from torchmc.adaptation.variational import FittedFlow
 from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, split
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel, Report
 from torchmc.trees import each
 from torchmc.warmup.stragglers import restarted, stragglers
-from torchmc.warmup.window import Allowance, most_slices
+from torchmc.warmup.window import Allowance, Window, most_slices
 from torchmc_flows import Bijection, Composed, Linear, Point, to_latent, to_model
 
 FIRST_WINDOW = 32
@@ -65,28 +65,41 @@ def linear_and_flow(geometry: Any) -> tuple[Linear, Bijection | None]:
     return (geometry, None) if isinstance(geometry, Linear) else geometry
 
 
+class _Review(NamedTuple):
+    """What a window showed. It `improved` if the refitted map or the restarts change much."""
+
+    cost: float
+    coherence: float
+    bend: float
+    stuck: Tensor
+    linear: Linear
+    misfit: Tensor
+    improved: bool
+
+
 class Trial:
-    """Chains under `flow` (if any) over a `linear` map that is refitted after each window.
+    """Chains under a fitted flow (if any) over a `linear` map that is refitted after each window.
 
     `cost` is the gradients that one effective draw of the slowest coordinate took in the last window.
     """
 
-    def __init__(
-        self, engine: Engine, kernel: Kernel, linear: Linear, flow: Bijection | None, seen: Point
-    ) -> None:
+    def __init__(self, engine: Engine, kernel: Kernel, fitted: FittedFlow, seen: Point) -> None:
         """`seen` holds model-space points `[time, chain, d]`, and the chains start from the last."""
-        self.linear, self.flow = linear, flow
-        self._inner = seen if flow is None else to_latent(flow, seen)
-        self.misfit = misfit(to_latent(linear, self._inner))
-        step = kernel.first_step(len(self.misfit), float(self.misfit.sum()))
+        self.linear, self.flow, self.hierarchy, self.tails = fitted
+        self._inner = seen if self.flow is None else to_latent(self.flow, seen)
+        self.misfit = engine.led(lambda: misfit(to_latent(self.linear, self._inner)))
+        step = engine.led(lambda: kernel.first_step(len(self.misfit), float(self.misfit.sum())))
         self.chains = Chains(engine, kernel, self.geometry, step, 1.0).start(each(lambda t: t[-1], seen))
         self.evidence = Evidence()
-        self.hierarchy: Hierarchy | None = None  # What `flow` was built from.
         self.adam = StepAdam()
         self.window = self.restarts = 0
         self.cost = self.bend = math.inf
-        self.ticks_per_transition = 1.0
+        self.gradients_per_transition = 1.0
         self.settled = False
+
+    @property
+    def fitted(self) -> FittedFlow:
+        return FittedFlow(self.linear, self.flow, self.hierarchy, self.tails)
 
     @property
     def geometry(self) -> Bijection:
@@ -105,57 +118,60 @@ class Trial:
         steps, transitions = [], []
 
         def observe(report: Report) -> None:
-            sums = torch.stack([report.finished.mean(1).sum(), report.tried.sum(), report.acceptance.sum()])
-            finished, tried, acceptance = sums.tolist()
-            if tried:
+            sums = torch.stack([report.finished.sum(), report.tried.sum(), report.acceptance.sum()])
+            finished, tried, acceptance = chains.engine.ranks.reduced(sums).tolist()
+            if tried and chains.kernel.uses_step:
                 goal = chains.kernel.acceptance_goal(chains.step, chains.coherence)
                 step = self.adam.update(chains.step, acceptance / tried, goal)
                 chains.step = min(step, chains.kernel.longest_step)
             steps.append(chains.step)
-            transitions.append(finished)
+            transitions.append(finished / len(chains.like))
 
         phase = "tuning" if self.flow is None else "tuning with a flow"
         traced = self.misfit.topk(min(_TRACED, len(self.misfit))).indices
-        latent, traces, every, walled = allowance.run(
-            chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe, traced
+        window = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe, traced)
+        self.gradients_per_transition = ticks * chains.gradients_per_tick / max(1, sum(transitions))
+        if len(window.latent.position) < 2 * FEWEST_DRAWS:
+            return
+        self._inner = to_model(self.linear, window.latent)
+        review = chains.engine.led(lambda: self._review(window))
+        self.cost, chains.coherence, self.bend, stuck, self.linear, self.misfit, improved = review
+        point = each(lambda t: t[0], self.seen(1))
+        if stuck.any():
+            point, self.restarts = restarted(point, stuck), self.restarts + int(stuck.sum())
+        if improved:
+            self.adam = StepAdam()
+        chains.geometry = self.geometry
+        chains.start(point)
+        steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
+        self.settled = (
+            steady and not improved and ticks * chains.gradients_per_tick >= _SETTLED_TIMES * self.cost
         )
-        self.ticks_per_transition = ticks / max(1, sum(transitions))
-        if len(latent.position) >= 2 * FEWEST_DRAWS:
-            sizes = by_coordinate(_least_ess, traces).nan_to_num(1)
-            effective = float(sizes[:-1].min())
-            self.cost = max(1, every * traces[..., 0].numel() / effective)
-            chains.coherence = self._coherence(latent, float(sizes[-1]) / effective)
-            self.bend = bend(latent)
-            improved = self._refit(latent, walled)
-            steady = abs(math.log(steps[-1] / steps[(len(steps) - 1) // 2])) < _SETTLED_STEP_CHANGE
-            self.settled = steady and not improved and ticks >= _SETTLED_TIMES * self.cost
 
-    def _coherence(self, latent: Point, lead: float) -> float:
+    def _review(self, window: Window) -> _Review:
+        latent, traces, every, walled = window
+        sizes = by_coordinate(_least_ess, traces).nan_to_num(1)
+        effective = float(sizes[:-1].min())
+        cost = max(1, every * traces[..., 0].numel() / effective) * self.chains.gradients_per_tick
+        self.evidence.add(self._inner, self.window)
+        if (stuck := stragglers(latent)).any():
+            self.evidence.forget(stuck)
+        linear = self.linear
+        if self.chains.kernel.whitened:
+            recent = self.evidence.recent(most_slices(latent.position[0], _FIT_SLICES))
+            linear = fit_linear(*recent, linear, walled=walled)
+        left = misfit(to_latent(linear, self._inner))
+        improved = float(misfit(latent).sum()) > 2 * float(left.sum()) + 0.3 or bool(stuck.any())
+        coherence = self._coherence(latent, cost, float(sizes[-1]) / effective)
+        return _Review(cost, coherence, bend(latent), stuck, linear, left, improved)
+
+    def _coherence(self, latent: Point, cost: float, lead: float) -> float:
         """How long momentum should last. `lead` is the ESS of the log density over the least of all.
 
         For a normal target, it is the time to cross the widest direction. A slow coordinate of any other
         diffuses faster the longer momentum lasts, until the energy, which only refreshing moves, is slowest.
         """
         crossing = max(1.0, _widest_scale(latent.position))
-        if self.cost < _DIFFUSIVE_COST:
+        if cost < _DIFFUSIVE_COST:
             return crossing
         return min(max(crossing, self.chains.coherence * lead**0.5), _LONGEST_COHERENCE * crossing)
-
-    def _refit(self, latent: Point, walled: bool) -> bool:
-        """Refit the linear map and restart stragglers; say whether that changed much."""
-        inner = self._inner = to_model(self.linear, latent)
-        self.evidence.add(inner, self.window)
-        point = each(lambda t: t[0], self.seen(1))
-        if (stuck := stragglers(latent)).any():
-            point = restarted(point, stuck)
-            self.evidence.forget(stuck)
-            self.restarts += int(stuck.sum())
-        recent = self.evidence.recent(most_slices(latent.position[0], _FIT_SLICES))
-        self.linear = fit_linear(*recent, self.linear, walled=walled)
-        before, self.misfit = float(misfit(latent).sum()), misfit(to_latent(self.linear, inner))
-        improved = before > 2 * float(self.misfit.sum()) + 0.3 or bool(stuck.any())
-        if improved:
-            self.adam = StepAdam()
-        self.chains.geometry = self.geometry
-        self.chains.start(point)
-        return improved

@@ -24,7 +24,7 @@ def most_slices(position: Tensor, wanted: int = _MOST_SLICES) -> int:
 
 
 class Window(NamedTuple):
-    """Snapshots `[time, chain, d]`, and whether the chains keep meeting an edge.
+    """Snapshots `[time, chain, d]` of all ranks, and whether the chains keep meeting an edge.
 
     `traces` `[time, chain, k + 1]` follow some coordinates and the log density, `every` ticks apart. In many
     dimensions, the snapshots that fit in memory are too few to show how fast the chains mix.
@@ -53,20 +53,21 @@ class Allowance:
         traced: Tensor | slice = slice(0),
     ) -> Window:
         """Run `ticks` ticks and `observe` each block."""
-        position = chains.state.point.position
+        position, ranks = chains.like, chains.engine.ranks
         ticks = int(max(1, min(ticks, self.left)))
         apart, every = (math.ceil(ticks / most_slices(t)) for t in (position, position[:, traced]))
-        block = min(block, chains.engine.longest_block(position))
-        snapshots, traces, blocked = [], [], 0.0
+        block = min(block, chains.longest_block)
+        snapshots, traces, blocked = [], [], position.new_zeros(())
         for done in range(0, ticks, block):
             ran = chains.advance(min(block, ticks - done), ticks - done)
             report, later = ran.report, ticks - 1 - done
             snapshots.append([t if apart == 1 else t[later % apart :: apart].clone() for t in ran.points])
             path, height, _ = (t[later % every :: every] for t in ran.points)
             traces.append(torch.cat([path[..., traced], height[..., None]], -1))
-            blocked += float(report.blocked.sum())
+            blocked += report.blocked.sum()
             observe(report)
             self.progress.warmup(phase, chains.engine.evaluations)
         self.left -= ticks
         latent = Point(*map(torch.cat, zip(*snapshots, strict=True)))
-        return Window(latent, torch.cat(traces), every, blocked > _WALLED_SHARE * ticks * len(position))
+        walled = float(ranks.reduced(blocked)) > _WALLED_SHARE * ticks * len(position)
+        return Window(*ranks.gathered((latent, torch.cat(traces)), 1), every, walled)

@@ -1,0 +1,56 @@
+"""Fits a map to the mass around one mode."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchmc.adaptation.fisher import columns_for, fit_linear
+from torchmc.adaptation.heavy_tails import fit_tails
+from torchmc.adaptation.variational import divergence
+from torchmc.execution.engine import Engine
+from torchmc.kernels import GHMC
+from torchmc.model.starts import is_finite
+from torchmc.progress import Progress
+from torchmc.trees import each
+from torchmc.warmup.explore import explore
+from torchmc.warmup.plan import warm_up
+from torchmc.warmup.window import Allowance
+from torchmc_flows import Bijection, Linear, Point
+
+_FIRST_WIDTH = 0.1
+_ROUNDS = 5
+_LEAST_INSIDE = 0.06
+_EXACT = 1e-4
+_WARMUP_TICKS = 700
+
+
+def draws_of(engine: Engine, geometry: Bijection, count: int, like: Tensor) -> Point:
+    return engine.evaluate(geometry.forward(engine.normal(count, like.shape[-1], like=like))[0], 1)
+
+
+def fit_mode(engine: Engine, mode: Tensor, scale: Tensor) -> Bijection:
+    """Match scores at the map's own draws. The first are so near `mode` that they give Laplace's fit."""
+    linear = Linear.diagonal(mode, _FIRST_WIDTH * scale, columns_for(len(mode)))
+    sound = linear
+    for number in range(_ROUNDS):
+        drawn = draws_of(engine, linear, min(max(128, 6 * len(mode)), 1536), mode)
+        finite = is_finite(drawn)
+        points = each(lambda t: t[finite][:, None], drawn)  # noqa: B023
+        if finite.sum() < _LEAST_INSIDE * len(finite):  # A slope has led the fit over an edge of the support.
+            return sound
+        misfit = divergence(linear, points).mean()
+        if number == 1 and misfit > _EXACT and (heavy := fit_tails(engine, points, linear)):
+            return heavy.fitted.geometry
+        weights = torch.ones(len(points.position), dtype=torch.float64, device="cpu")
+        sound, linear = linear, fit_linear(points, weights, linear)
+        if misfit < _EXACT:
+            break
+    return linear
+
+
+def fit_by_warmup(engine: Engine, starts: Point, progress: Progress) -> Bijection:
+    """The map that `sample` would fit around these chains, for mass that lies far from any mode."""
+    allowance = Allowance(progress, _WARMUP_TICKS)
+    explored = explore(engine, starts, allowance)
+    return warm_up(engine, explored, GHMC(), "auto", allowance, math.inf).chains.geometry
