@@ -38,6 +38,7 @@ _FLOW_COORDINATE_WORK = 4000
 _TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
 _PARTING_TIMES = 3
+_APART = "the chains sit in separate modes"
 WATCHED = 256
 
 
@@ -108,6 +109,8 @@ def _burden(trial: Trial) -> float:
 def _against_flow(trial: Trial, ess: float) -> str:
     """Why fitting a flow, or another one, would not pay; empty if it may."""
     position = trial.chains.like
+    if trial.apart:
+        return _APART
     if trial.cost <= _CHEAP:
         return f"an effective draw takes only {trial.cost:.1f} gradients"
     if trial.bend < _NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
@@ -150,6 +153,8 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: flo
 
 def _choose_kernel(best: Trial, allowance: Allowance) -> tuple[Trial, str]:
     cost = f"{best.cost:.1f} gradients per effective draw"
+    if best.apart:
+        return best, f"GHMC: {_APART}"
     if best.cost < _COSTLY:
         return best, f"GHMC: {cost} leave too little for a tree to gain"
     if allowance.left < best.window or best.chains.state.point.position.numel() > _TREE_ELEMENTS:

@@ -24,6 +24,8 @@ _FIT_SLICES = 128
 _TRACED = 512
 _SETTLED_TIMES = 6  # Autocorrelation times in a window.
 _SETTLED_STEP_CHANGE = 0.2
+_APART_WINDOW = 512
+_APART_ESS, _ALONE_ESS = 2.0, 12.0  # Of a chain: in the pool, and by itself.
 _DIFFUSIVE_COST = 30.0
 _LONGEST_COHERENCE = 3.0  # In crossing times.
 
@@ -60,13 +62,21 @@ def _least_ess(series: Tensor) -> Tensor:
     return ess(torch.cat([halves, (halves - halves.mean((1, 2), keepdim=True)).abs()])).view(2, -1).amin(0)
 
 
+def _ess_alone(series: Tensor) -> Tensor:
+    """The median chain's effective draws, taken by itself."""
+    return ess(split(series.flatten(0, 1)[:, None])).view(len(series), -1).median(1).values
+
+
 def linear_and_flow(geometry: Any) -> tuple[Linear, Bijection | None]:
     """The parts of a trial's geometry."""
     return (geometry, None) if isinstance(geometry, Linear) else geometry
 
 
 class _Review(NamedTuple):
-    """What a window showed. It `improved` if the refitted map or the restarts change much."""
+    """What a window showed. It `improved` if the refitted map or the restarts change much.
+
+    Chains are `apart` if each mixes well in everything while together they do not, as in separate modes.
+    """
 
     cost: float
     coherence: float
@@ -75,6 +85,7 @@ class _Review(NamedTuple):
     linear: Linear
     misfit: Tensor
     improved: bool
+    apart: bool
 
 
 class Trial:
@@ -95,7 +106,7 @@ class Trial:
         self.window = self.restarts = 0
         self.cost = self.bend = math.inf
         self.gradients_per_transition = 1.0
-        self.settled = False
+        self.settled = self.apart = False
 
     @property
     def fitted(self) -> FittedFlow:
@@ -135,7 +146,7 @@ class Trial:
             return
         self._inner = to_model(self.linear, window.latent)
         review = chains.engine.led(lambda: self._review(window))
-        self.cost, chains.coherence, self.bend, stuck, self.linear, self.misfit, improved = review
+        self.cost, chains.coherence, self.bend, stuck, self.linear, self.misfit, improved, self.apart = review
         point = each(lambda t: t[0], self.seen(1))
         if stuck.any():
             point, self.restarts = restarted(point, stuck), self.restarts + int(stuck.sum())
@@ -147,6 +158,7 @@ class Trial:
         self.settled = (
             steady and not improved and ticks * chains.gradients_per_tick >= _SETTLED_TIMES * self.cost
         )
+        self.settled |= self.apart  # No longer window would change that.
 
     def _review(self, window: Window) -> _Review:
         latent, traces, every, walled = window
@@ -163,7 +175,9 @@ class Trial:
         left = misfit(to_latent(linear, self._inner))
         improved = float(misfit(latent).sum()) > 2 * float(left.sum()) + 0.3 or bool(stuck.any())
         coherence = self._coherence(latent, cost, float(sizes[-1]) / effective)
-        return _Review(cost, coherence, bend(latent), stuck, linear, left, improved)
+        apart = self.window >= _APART_WINDOW and effective < _APART_ESS * traces.shape[1]
+        apart = apart and bool(by_coordinate(_ess_alone, traces).min() > _ALONE_ESS)
+        return _Review(cost, coherence, bend(latent), stuck, linear, left, improved, apart)
 
     def _coherence(self, latent: Point, cost: float, lead: float) -> float:
         """How long momentum should last. `lead` is the ESS of the log density over the least of all.
