@@ -10,7 +10,7 @@ import pytensor
 import pytensor.tensor as pt
 import torch
 
-from benchmarks.targets import NAMES, TAIL_STUDY_ONLY, Target, load
+from benchmarks.targets import NAMES, NOT_RACED, Target, load
 from benchmarks.targets.namespace import jax_namespace, pytensor_namespace, torch_namespace
 
 # torch's softplus is linear above 20, which is off by 2e-9.
@@ -50,7 +50,7 @@ def main() -> None:
     )
     posteriordb = parser.parse_args().posteriordb
     jax.config.update("jax_enable_x64", True)
-    differences = {name: disagreement(load(name, posteriordb)) for name in NAMES + TAIL_STUDY_ONLY}
+    differences = {name: disagreement(load(name, posteriordb)) for name in NAMES + NOT_RACED}
     for name, difference in differences.items():
         print(f"{name:12} {difference:.1e}")
     if not all(difference < TOLERANCE for difference in differences.values()):

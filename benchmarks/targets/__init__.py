@@ -7,7 +7,7 @@ from benchmarks.targets import synthetic
 from benchmarks.targets.database import Database
 from benchmarks.targets.target import Target
 
-__all__ = ["NAMES", "NEED_POSTERIORDB", "STARRED", "TAIL_STUDY_ONLY", "Target", "load"]
+__all__ = ["NAMES", "NEED_POSTERIORDB", "NOT_RACED", "STARRED", "Target", "load"]
 
 _FROM_DATA = {
     "schools_nc": from_data.schools_nc,
@@ -31,10 +31,11 @@ _SYNTHETIC = {
     "funnel100": synthetic.funnel100,
     "two_level": synthetic.two_level,
     "nested": synthetic.nested,
+    "logistic": synthetic.logistic,
 }
 
-TAIL_STUDY_ONLY = ("funnel100", "two_level", "nested")
-NAMES = tuple(name for name in _FROM_DATA | _SYNTHETIC if name not in TAIL_STUDY_ONLY)
+NOT_RACED = ("funnel100", "two_level", "nested", "logistic")
+NAMES = tuple(name for name in _FROM_DATA | _SYNTHETIC if name not in NOT_RACED)
 NEED_POSTERIORDB = tuple(_FROM_DATA)
 # The targets that have reference draws.
 STARRED = ("schools_nc", "schools_c", "kilpisjarvi", "diamonds", "arK", "earnings", "gauss_mix", "gp_pois")
@@ -45,7 +46,7 @@ def load(name: str, posteriordb: Path | None = None) -> Target:
     if name in _SYNTHETIC:
         return _SYNTHETIC[name]()
     if name not in _FROM_DATA:
-        raise ValueError(f"Unknown target {name!r}; choose from {', '.join(NAMES + TAIL_STUDY_ONLY)}.")
+        raise ValueError(f"Unknown target {name!r}; choose from {', '.join(NAMES + NOT_RACED)}.")
     if posteriordb is None:
         raise ValueError(f"Target {name!r} needs the path of a clone of stan-dev/posteriordb.")
     return _FROM_DATA[name](Database(Path(posteriordb)))

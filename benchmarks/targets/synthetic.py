@@ -119,3 +119,16 @@ def network() -> Target:
     hidden = {"hidden_weight": real(inputs, width), "hidden_bias": real(width)}
     output = {"output_weight": real(width), "output_bias": real()}
     return Target({**hidden, **output, "sigma": positive()}, density, {"x": x, "y": y})
+
+
+def logistic() -> Target:
+    """A regression on 100,000 rows of correlated predictors, whose cost is all in the gradient."""
+    rows, size = 100_000, 25
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((rows, size)) + rng.standard_normal((rows, 1))
+    signs = np.sign(x @ rng.normal(0, 0.3, size) + rng.logistic(size=rows))
+
+    def density(xp: Namespace, p: Values, data: Values) -> Array:
+        return normal(xp, p.weight, 0, 1) - xp.softplus(data.against @ p.weight).sum()
+
+    return Target({"weight": real(size)}, density, {"against": -signs[:, None] * x})
