@@ -1,7 +1,8 @@
 """`sample_smc` on three unequal modes, normal or Student-t, as dimension and the ratio of widths grow.
 
 The modes are ten of the widest one's standard deviations apart. They lie around the start's centre in a
-random plane, or are `scattered` in independent random directions. A run is right if it converged, with
+random plane, or are `scattered` in independent random directions. An `opaque` density hides its
+components by not using `logsumexp`. A run is right if it converged, with
 every weight within 0.05 and the log evidence within 0.3.
 """
 
@@ -17,14 +18,14 @@ import torchmc
 from benchmarks import study
 
 SIZES = 2, 8, 16, 32, 100
-# Degrees of freedom, widest over narrowest, and whether scattered.
+# Degrees of freedom, widest over narrowest, whether scattered, and whether opaque.
 KINDS = (
-    (math.inf, 2, False),
-    (math.inf, 4, False),
-    (math.inf, 1.5, True),
-    (math.inf, 3, True),
-    (3, 3, True),
-    (1, 3, True),
+    (math.inf, 4, True, False),
+    (1, 4, True, False),
+    (math.inf, 4, False, True),
+    (math.inf, 1.5, True, True),
+    (math.inf, 3, True, True),
+    (3, 3, True, True),
 )
 
 
@@ -53,14 +54,19 @@ class ThreeModes:
     def log_prob(self, x: torch.Tensor) -> torch.Tensor:
         return self.terms(x).logsumexp(-1)
 
+    def opaque_log_prob(self, x: torch.Tensor) -> torch.Tensor:
+        terms = self.terms(x)
+        return terms.max() + (terms - terms.max()).exp().sum().log()
+
     def shares(self, x: torch.Tensor) -> torch.Tensor:
         return self.terms(x).softmax(-1)
 
 
-def _figures(job: tuple[tuple[float, float, bool], int, int]) -> tuple[bool, float]:
-    (freedom, widest, scattered), size, seed = job
+def _figures(job: tuple[tuple[float, float, bool, bool], int, int]) -> tuple[bool, float]:
+    (freedom, widest, scattered, opaque), size, seed = job
     target, start = ThreeModes(size, freedom, widest, seed, scattered), time.perf_counter()
-    result = torchmc.sample_smc(target.log_prob, target.start, seed=seed, progress=False)
+    log_prob = target.opaque_log_prob if opaque else target.log_prob
+    result = torchmc.sample_smc(log_prob, target.start, seed=seed, progress=False)
     miss = (target.shares(result.draws).mean((0, 1)) - target.weights).abs().max()
     return result.converged and bool(miss < 0.05) and abs(
         result.log_evidence
@@ -72,11 +78,11 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=10)
     given = parser.parse_args()
     runs = study.in_parallel(_figures, itertools.product(KINDS, SIZES, range(given.seeds)), given.workers)
-    study.print_header("Freedom", "Widths", "Layout", *(f"d = {size}" for size in SIZES))
-    for freedom, widest, scattered in KINDS:
+    study.print_header("Freedom", "Widths", "Layout", "Opaque", *(f"d = {size}" for size in SIZES))
+    for freedom, widest, scattered, opaque in KINDS:
         cells = (zip(*itertools.islice(runs, given.seeds), strict=True) for _ in SIZES)
         figures = [f"{sum(right)} ({median(seconds):.1f} s)" for right, seconds in cells]
-        study.print_row(freedom, f"1 to {widest}", "scattered" if scattered else "plane", *figures)
+        study.print_row(freedom, f"1 to {widest}", "scattered" if scattered else "plane", opaque, *figures)
 
 
 if __name__ == "__main__":

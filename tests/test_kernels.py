@@ -22,7 +22,7 @@ KERNELS = {
     "evolution": DifferentialEvolution(),
     "hmc": HMC(3),
     "barker": HMC(3, "barker"),
-    "softabs": SoftAbsHMC(3, freedom=10, sharpness=2),
+    "softabs": SoftAbsHMC(),
     "mala": Langevin(),
     "tempering": Langevin("tempering"),
     "student": Langevin("student"),

@@ -1,10 +1,23 @@
 """Separate modes and the evidence."""
 
+import functools
+import itertools
 import math
 
 import pytest
 import torch
-from torch.distributions import Exponential, Gamma, HalfCauchy, Normal, Poisson, StudentT, Uniform
+from torch.distributions import (
+    Categorical,
+    Exponential,
+    Gamma,
+    HalfCauchy,
+    Independent,
+    MixtureSameFamily,
+    Normal,
+    Poisson,
+    StudentT,
+    Uniform,
+)
 
 import torchmc
 from benchmarks.modes import ThreeModes
@@ -69,10 +82,33 @@ def test_resampling_gives_each_particle_its_due_within_one(generator):
 )
 def test_three_unequal_modes_get_their_weights(size, freedom):
     target = ThreeModes(size, freedom, widest=2.0, seed=0)
-    result = smc(target.log_prob, target.start)
+    result = smc(target.opaque_log_prob, target.start)
     assert result.draws.shape == (16, 256, size)
     assert_mean(target.shares(result.draws), target.weights)
     assert_evidence(result, 0)
+
+
+@pytest.mark.parametrize("form", ["logsumexp", "logaddexp", "distribution", "batched"])
+def test_a_narrow_component_is_found_wherever_it_lies(form):
+    target = ThreeModes(32, math.inf, widest=4.0, seed=0, scattered=True)
+    normals = Independent(Normal(target.means, target.widths[:, None]), 1)
+    log_prob = {
+        "logaddexp": lambda x: functools.reduce(torch.logaddexp, target.terms(x)),
+        "distribution": MixtureSameFamily(Categorical(target.weights), normals).log_prob,
+    }.get(form, target.log_prob)
+    result = smc(log_prob, target.start, batched=form == "batched", particles=1024)
+    assert_mean(target.shares(result.draws), target.weights)
+    assert_evidence(result, 0)
+
+
+def test_the_labels_of_a_mixture_model_switch_evenly(generator):
+    data = torch.randn(90, generator=generator) + torch.tensor([-4.0, 0, 4]).repeat(30)
+    prior = Normal(torch.zeros(3), 5)
+    result = smc(
+        lambda x: prior.log_prob(x).sum() + Normal(x, 1).log_prob(data[:, None]).logsumexp(1).sum(), prior
+    )
+    orders = torch.tensor(list(itertools.permutations(range(3))))
+    assert_mean((result.draws.argsort(-1)[..., None, :] == orders).all(-1), 1 / 6)
 
 
 def test_modes_with_independent_heavy_tails():

@@ -140,11 +140,11 @@ class Engine:
     def evaluate(self, position: Tensor, chains: int = 0) -> Point:
         """A large model is given no more positions at a time than there are `chains`."""
         self.evaluations += len(position) * self.ranks.size
-        size = max(
-            chains or len(position),
-            int(_BATCH_ELEMENTS * _speed(position) ** 0.5 / (1 + self.density.elements)),
-        )
-        return self._in_shares(self._helpers, *self._helpers.agreed(_Errand(position, size)))
+        errand = _Errand(position, self.batch_size(position, chains or len(position)))
+        return self._in_shares(self._helpers, *self._helpers.agreed(errand))
+
+    def batch_size(self, like: Tensor, least: int) -> int:
+        return max(least, int(_BATCH_ELEMENTS * _speed(like) ** 0.5 / (1 + self.density.elements)))
 
     def _in_shares(self, ranks: Ranks, position: Tensor, size: int) -> Point:
         if ranks.size == 1:

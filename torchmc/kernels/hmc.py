@@ -1,5 +1,6 @@
 """Hamiltonian Monte Carlo with a fixed number of steps, under unit mass or a local one."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -61,13 +62,15 @@ class SoftAbsHMC(HMC):
     densities at the two ends. A transition takes `2 d + steps` gradients and `O(d^3)` arithmetic.
 
     Args:
-        freedom: The inverse Wishart's degrees of freedom, over `d + 1`; `4 d + 12` by default. More follow
+        freedom: The inverse Wishart's degrees of freedom, over `d + 1`; `2 d + 3` by default. More follow
             the curvature more closely, and are refused more often where it changes.
         sharpness: One over the least curvature.
     """
 
+    steps: int = 3
     freedom: int | None = None
-    sharpness: float = 10.0
+    sharpness: float = 2.0
+    divergence: ClassVar[float] = math.inf  # An unlucky mass blows a path up even on a normal target.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -79,16 +82,12 @@ class SoftAbsHMC(HMC):
     def compiles(self) -> bool:
         return False
 
-    @property
-    def longest_step(self) -> float:
-        return 0.6  # Beyond it, an unlucky mass makes the path unstable even on a normal target.
-
     def _freedom(self, dimension: int) -> int:
         if self.freedom is not None and self.freedom <= dimension + 1:
             raise ValueError(
                 f"freedom must be over the dimension plus one, {dimension + 1}; got {self.freedom}."
             )
-        return self.freedom or 4 * dimension + 12
+        return self.freedom or 2 * dimension + 3
 
     def noise_sizes(self, dimension: int) -> tuple[int, int]:
         return (dimension + 1) * self._freedom(dimension), self.uniforms
@@ -98,6 +97,9 @@ class SoftAbsHMC(HMC):
 
     def first_step(self, dimension: int, misfit: float) -> float:
         return dimension**-0.25 / 2
+
+    def acceptance_goal(self, step: float, coherence: float) -> float:
+        return 0.5  # The change of curvature refuses paths for their length, however fine the steps.
 
     def _curvature(self, point: Point, target: Target) -> tuple[Tensor, Tensor]:
         """The eigenvalues and eigenvectors of `G`. Any fixed function of the position would keep it exact."""
@@ -131,9 +133,6 @@ class SoftAbsHMC(HMC):
             return along(offset, visited[0])
 
         origin = along(torch.zeros_like(normal[:, 0]), point)
-        end, correction = super().propose(origin, pulled_back, step, Noise(normal[:, 0], noise.uniform))
-        proposal = visited[0]._replace(log_density=end.log_density)
+        _, correction = super().propose(origin, pulled_back, step, Noise(normal[:, 0], noise.uniform))
         there = self.log_mass_density(*self._curvature(visited[0], target), root)
-        change = there - self.log_mass_density(values, vectors, root)
-        lost = end.log_density - point.log_density + correction < -self.divergence
-        return proposal, correction + torch.where(lost, 0, change.clamp_min(-self.divergence / 2))
+        return visited[0], correction + there - self.log_mass_density(values, vectors, root)

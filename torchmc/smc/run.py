@@ -22,6 +22,7 @@ from torchmc.result import Result
 from torchmc.sampling.conclusion import announced
 from torchmc.sampling.memory import require_room_for_chains
 from torchmc.sampling.selection import Selection
+from torchmc.smc.branches import branches
 from torchmc.smc.search import MOST_MODES, Found, Search
 from torchmc.smc.start import Start
 from torchmc.smc.tempering import Population
@@ -158,7 +159,8 @@ def sample_smc(
         check, evaluations = examine(model, first_finite(model, cloud), generator)
         engine = Engine(model.density(check), generator, False, ranks)
         engine.require_one_model(check, evaluations, particles)
-        found = engine.led(lambda: Search(engine, cloud, particles, bar).run())
+        apart = branches(model, check.position[0]) if engine.density.key else None
+        found = engine.led(lambda: Search(engine, apart, cloud, particles, bar).run())
         searching, size = engine.evaluations, math.ceil(particles / islands)
         population = Population(engine, found.atlas, islands // ranks.size, size, _MOST_MOVES).begin(
             cloud.shape[1]

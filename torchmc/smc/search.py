@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc.execution.engine import Engine
+from torchmc.model.density import Density
 from torchmc.model.starts import is_finite
 from torchmc.progress import Progress
 from torchmc.smc.atlas import Atlas
@@ -24,7 +25,7 @@ _CLIMBS_PER_PARTICLE = 1 / 32
 # For each particle, in a round: probes, and the numbers that they may make the density write.
 _PROBES_PER_DIMENSION, _PROBE_WORK = 0.75, 2**14
 _PROBE_BATCH = 4096
-_ITERATIONS, _DEFLATED_ITERATIONS = 250, 20
+_ITERATIONS, _BRANCH_ITERATIONS, _DEFLATED_ITERATIONS = 250, 80, 20
 _VALLEY_PLACES = 0.02, 0.09, 0.27, 0.61
 _WEIGHTY = 7.0  # In log mass under the heaviest.
 _EXPLAINED = 0.5
@@ -50,7 +51,10 @@ def _joined(*parts: Point) -> Point:
 class Search:
     """`cloud` `[n, d]` holds draws from the user's start. The effort grows with `particles`."""
 
-    def __init__(self, engine: Engine, cloud: Tensor, particles: int, progress: Progress) -> None:
+    def __init__(
+        self, engine: Engine, branches: Density | None, cloud: Tensor, particles: int, progress: Progress
+    ) -> None:
+        self._branches = branches
         self._engine, self._cloud, self._progress = engine, cloud, progress
         self._centre = cloud.quantile(0.5, 0)
         spread = 1.48 * (cloud - self._centre).abs().median(0).values
@@ -66,7 +70,7 @@ class Search:
         path, arrived = self._pilot()
         starts, complete = _joined(path, self._evaluate(self._sample(self._cloud, self._climbs))), False
         for number in range(_ROUNDS):
-            known = len(self._modes)
+            known, starts = len(self._modes), _joined(starts, *self._components(starts))
             crowded = self._take(
                 climb(self._evaluate, _rows(starts, is_finite(starts)), self._unit, _ITERATIONS)
             )
@@ -108,6 +112,25 @@ class Search:
         seen = _joined(*path, *[pilot.point] * (len(path) // 3))
         chosen = self._sample(torch.arange(len(seen.position), device=self._unit.device), self._climbs)
         return _rows(seen, chosen), _rows(pilot.point, is_finite(pilot.point))
+
+    def _components(self, starts: Point) -> list[Point]:
+        """Where climbs end if each sees only one component of every mixture in the model."""
+        if (branches := self._branches) is None:
+            return []
+
+        def evaluate(rows: Tensor) -> Point:
+            self._engine.evaluations += len(rows)
+            return branches.in_chunks(self._engine.batch_size(rows, 1))(rows)
+
+        lots = (
+            torch.arange(self._climbs, device=self._unit.device) + self._uniform(self._climbs)
+        ) / self._climbs
+        point = evaluate(torch.cat([self._sample(starts.position, self._climbs), lots[:, None]], 1))
+        unit = torch.nn.functional.pad(self._unit, (0, 1))
+        ends = climb(evaluate, _rows(point, is_finite(point)), unit, _BRANCH_ITERATIONS).point.position[
+            :, :-1
+        ]
+        return [self._evaluate(ends)] if len(ends) else []
 
     def _spread(self, count: int) -> Tensor:
         """Starts at all scales, and of few degrees of freedom.
