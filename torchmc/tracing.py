@@ -157,6 +157,10 @@ class _Recorder(TorchDispatchMode):
                 mask = mask.reshape(*mask.shape, *[1] * (args[0].dim() - mask.dim()))
                 filled = aten.where.self(mask, args[2].to(args[0]).reshape(()), args[0])
                 return args[0].copy_(filled) if func._schema.is_mutable else filled
+        if func is aten.mv.default and not self.depends(args[0]) and self.depends(args[1]):
+            # Batched, this form keeps the chains first, which BLAS and the next operations take faster.
+            with self:
+                return aten.mm(args[1].unsqueeze(0), args[0].t()).squeeze(0)
         if func in _INDEXING:
             args = (args[0], list(self._as_positions(args[1])), *args[2:])
         elif func is aten.lift_fresh.default:
