@@ -25,7 +25,7 @@ from torchmc_flows import Composed, Point, Radial, Tails
 
 TICKING = [
     Unadjusted(),
-    *(kind(dynamics, "minimal_norm") for kind in (GHMC, WALNUTS) for dynamics in DYNAMICS),
+    *(kind(dynamics) for kind in (GHMC, WALNUTS) for dynamics in DYNAMICS),
     *(kernel for kernel in KERNELS.values() if kernel.compiles),
 ]
 

@@ -4,16 +4,14 @@ import pytest
 import torch
 
 from tests.exact import SKEWED
-from torchmc.dynamics import DYNAMICS, INTEGRATORS, Phase
+from torchmc.dynamics import DYNAMICS, Phase
 from torchmc_flows import Point
 
 
-def integrate(dynamics, integrator, phase, target, step, steps):
+def integrate(dynamics, phase, target, step, steps):
     error, step = 0, torch.full((len(phase.momentum),), step, dtype=torch.float64)
-    for index in range(steps * len(INTEGRATORS[integrator].stages)):
-        phase, more = INTEGRATORS[integrator].advance(
-            DYNAMICS[dynamics], phase, target, step, 0 * step + index
-        )
+    for _ in range(steps):
+        phase, more = DYNAMICS[dynamics].leapfrog(phase, target, step)
         error = error + more
     return phase, error
 
@@ -23,14 +21,13 @@ def start(dynamics, target, generator):
     return Phase(target(position / 2), DYNAMICS[dynamics].draw(normal))
 
 
-@pytest.mark.parametrize("integrator", INTEGRATORS)
 @pytest.mark.parametrize("dynamics", DYNAMICS)
-def test_integrators_are_reversible_and_of_second_order(dynamics, integrator, generator):
+def test_the_leapfrog_is_reversible_and_of_second_order(dynamics, generator):
     origin = start(dynamics, SKEWED, generator)
-    end, coarse = integrate(dynamics, integrator, origin, SKEWED, 0.05, 10)
-    back, undone = integrate(dynamics, integrator, end.reversed(), SKEWED, 0.05, 10)
+    end, coarse = integrate(dynamics, origin, SKEWED, 0.05, 10)
+    back, undone = integrate(dynamics, end.reversed(), SKEWED, 0.05, 10)
     torch.testing.assert_close((back.reversed(), undone), (origin, -coarse))
-    _, fine = integrate(dynamics, integrator, origin, SKEWED, 0.025, 20)
+    _, fine = integrate(dynamics, origin, SKEWED, 0.025, 20)
     assert coarse.norm() / fine.norm() == pytest.approx(4, rel=0.02)
 
 
@@ -39,7 +36,7 @@ def test_harmonic_dynamics_solve_a_standard_normal_exactly(generator):
         return Point(x, -x.square().sum(-1) / 2, -x)
 
     origin = start("harmonic", normal, generator)
-    end, error = integrate("harmonic", "leapfrog", origin, normal, math.pi / 2, 1)
+    end, error = integrate("harmonic", origin, normal, math.pi / 2, 1)
     torch.testing.assert_close((end.point.position, error), (origin.momentum, 0 * error))
 
 

@@ -7,8 +7,7 @@ import torch
 
 from tests.exact import FUNNEL, SKEWED, WALLED, error_after_transitions
 from torchmc import GHMC, WALNUTS
-from torchmc.dynamics import DYNAMICS
-from torchmc.dynamics.momentum import Isokinetic
+from torchmc.dynamics import DYNAMICS, Isokinetic
 from torchmc_flows import IAF
 
 # Each run looks at 14 statistics; over all runs here, chance passes this once in a thousand.
@@ -26,13 +25,6 @@ def small(kind, **options):
 @pytest.mark.parametrize("kind", [GHMC, WALNUTS])
 def test_kernels_keep_exact_draws(kind, dynamics, exact, flow):
     assert error_after_transitions(small(kind, dynamics=dynamics), exact, flow) < LIMIT
-
-
-@pytest.mark.parametrize("dynamics", DYNAMICS)
-@pytest.mark.parametrize("kind", [GHMC, WALNUTS])
-def test_minimal_norm_integrator_keeps_exact_draws(kind, dynamics):
-    kernel = small(kind, dynamics=dynamics, integrator="minimal_norm")
-    assert error_after_transitions(kernel, FUNNEL, step=2.0) < LIMIT
 
 
 @pytest.mark.parametrize("kind", [GHMC, WALNUTS])

@@ -8,6 +8,7 @@ import torch
 import torchmc
 from tests.checks import assert_moments, sample, standard_normal
 from tests.exact import FUNNEL, SKEWED, WALLED, error_after_transitions
+from tests.test_documentation import ROOT, source
 from tests.test_invariance import LIMIT
 from torchmc import GHMC, HMC, WALNUTS, DifferentialEvolution, Langevin, Mixture, RandomWalk, SoftAbsHMC
 
@@ -120,3 +121,9 @@ def test_a_kernel_with_state_steps_and_resumes_in_one_dimension():
 def test_bad_kernels_are_refused(build, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sample(standard_normal, torch.zeros(3), kernel=build(), chains=2)
+
+
+def test_the_manuals_alexander_hamiltonian_keeps_exact_draws():
+    names = {"__name__": "__main__"}
+    exec(source(ROOT / "docs" / "kernels.md"), names)
+    assert error_after_transitions(names["alexander"], SKEWED, **LONG) < LIMIT

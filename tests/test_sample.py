@@ -140,3 +140,10 @@ def test_the_bar_shows_the_phase_and_the_diagnostics():
     with contextlib.redirect_stderr(io.StringIO()) as shown:
         sample(**SCHOOLS, progress=True)
     assert all(word in shown.getvalue() for word in ["warmup", "sampling", "ESS", "R-hat", "0 divergences"])
+
+
+def test_a_notebook_shows_the_summary_as_a_table_and_names_as_text():
+    page = sample(lambda p: standard_normal(p["<b>"]), {"<b>": torch.zeros(2)}).summary()._repr_html_()
+    assert (
+        page.count("<tr>") == 3 and "&lt;b&gt;[1]" in page and "<b>" not in page and "<p>Converged." in page
+    )

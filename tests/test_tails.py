@@ -115,3 +115,9 @@ def test_improper_posteriors_are_named(term, constraint):
 def test_healthy_targets_raise_no_alarm(log_prob, size):
     result = sample(log_prob, torch.zeros(size))
     assert result.converged and result.warnings == []
+
+
+def test_warmup_gives_up_early_on_chains_in_separate_modes():
+    with pytest.warns(torchmc.ConvergenceWarning, match="chains disagree"):
+        result = sample(lambda x: -((x.abs() - 1) * 20).square().sum(), torch.zeros(2), draws=100, thin=4)
+    assert "separate modes" in result.choices["kernel"]

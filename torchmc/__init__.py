@@ -14,7 +14,7 @@ from torchmc.kernels import (
 from torchmc.model.constraints import ordered
 from torchmc.model.density import PerformanceWarning
 from torchmc.module_posterior import ModulePosterior
-from torchmc.result import ConvergenceWarning, Result
+from torchmc.results.result import ConvergenceWarning, Result
 from torchmc.sampler import Sampler, sample
 from torchmc.smc.run import sample_smc
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from torchmc import options
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
-from torchmc.result import Result
+from torchmc.results.result import Result
 from torchmc.sampler import sample
 
 Prior = Distribution | Callable[[dict[str, Tensor]], Distribution]

@@ -18,7 +18,7 @@ from torchmc.model.layout import Layout
 from torchmc.model.precision import full_precision, require_precision
 from torchmc.model.starts import disperse, given
 from torchmc.progress import Progress
-from torchmc.result import Result
+from torchmc.results.result import Result
 from torchmc.sampling import conclusion
 from torchmc.sampling.checkpoint import Checkpoint
 from torchmc.sampling.memory import (
@@ -29,11 +29,11 @@ from torchmc.sampling.memory import (
 )
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection
-from torchmc.snapshot import restore_tuned, snapshot_tuned
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
 from torchmc.warmup.follower import Follower
 from torchmc.warmup.plan import Tuned, flow_slices, multiplied, retune, warm_start, warm_up
+from torchmc.warmup.snapshot import restore_tuned, snapshot_tuned
 from torchmc.warmup.window import Allowance
 from torchmc_flows import Point, smooth_iaf
 

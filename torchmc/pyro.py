@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchmc import options, sampler
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
-from torchmc.result import Result
+from torchmc.results.result import Result
 
 _FREE = "_unconstrained"
 

@@ -14,9 +14,9 @@ from torchmc.model.precision import full_precision
 from torchmc.observations.survey import Survey
 from torchmc.pipeline import Pipeline
 from torchmc.progress import Progress
-from torchmc.result import Result
+from torchmc.results.result import Result
+from torchmc.results.storage import stamp, unstamp
 from torchmc.sampling.conclusion import announced
-from torchmc.storage import stamp, unstamp
 from torchmc.warmup.plan import FlowOption
 
 

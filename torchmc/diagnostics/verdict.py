@@ -15,6 +15,7 @@ TOLERATED_FAILURES = 0.002
 _FALSE_ALARM_RATE = 1e-6
 _SMALLEST_IMBALANCE = 0.03
 _SEPARATED_RHAT = 1.1
+_ALONE_ESS = 8  # A chain that only drifts has two or three.
 
 
 def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop: str) -> str:
@@ -24,7 +25,7 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
     figures = f"R-hat {measured.rhat:.3f}, {effective:.0f} effective draws"
     alone = ess(split(series[:, None]))
     separated = measured.rhat > _SEPARATED_RHAT and series.shape[1] >= FEWEST_DRAWS  # Or it may be chance.
-    if separated and alone.median() > min(20, series.shape[1] / 3):
+    if separated and alone.median() > _ALONE_ESS:
         means = series.mean(1)
         return (
             f"The chains disagree about {name} ({figures}) though each mixes well alone. They sit in "
@@ -58,7 +59,7 @@ def stuck(chain: int, latest: Tensor, name: Callable[[int], str]) -> str:
     offset = (distance[chain] / distance.abs().median(0).values).nan_to_num(0)
     index = int(offset.abs().argmax())
     return (
-        f"Chain {chain} is stuck where {name(index)} is {'high' if offset[index] > 0 else 'low'}, in a much "
+        f"{name(index)} is {'high' if offset[index] > 0 else 'low'} where chain {chain} is stuck, in a much "
         "narrower region or mode than the others, or because the posterior is improper. Reparameterise that "
         "variable, or tighten its prior."
     )

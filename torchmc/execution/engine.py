@@ -7,11 +7,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.cache import Cache
 from torchmc.execution import capture
 from torchmc.execution.graphs import compiled_tick, in_place_tick, owned, packed
 from torchmc.execution.ranks import ALONE, Ranks, Value
 from torchmc.kernels import Kernel, Noise, Report, Tuning
+from torchmc.model.cache import Cache
 from torchmc.model.density import Density, agree
 from torchmc.trees import each, leaves
 from torchmc_flows import Point

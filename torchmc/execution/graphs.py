@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc.cache import Cache
 from torchmc.kernels import Kernel, Noise, Report, Tuning
+from torchmc.model.cache import Cache
 from torchmc.model.density import Density, matching, most
-from torchmc.tracing import record, signature
+from torchmc.model.tracing import record, signature
 from torchmc.trees import each, leaves, refill, structure
 from torchmc_flows import Bijection, Point, pull_back
 

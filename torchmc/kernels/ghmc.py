@@ -34,7 +34,6 @@ class GHMC(RefiningKernel):
 
     Args:
         dynamics: "harmonic", "gaussian" or "isokinetic".
-        integrator: "leapfrog" or "minimal_norm".
         levels: Stages of delayed rejection; 1 gives a fixed step.
     """
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from torchmc.dynamics import DYNAMICS, INTEGRATORS, Phase
+from torchmc.dynamics import DYNAMICS, Phase
 from torchmc.kernels.base import Noise, one_of, positive, select, whole
 from torchmc.kernels.metropolis import Metropolis
 from torchmc.trees import on_host, placed
@@ -46,7 +46,7 @@ class HMC(Metropolis):
         phase, error = Phase(point, noise.normal), torch.zeros_like(point.log_density)
         step = step[:, 0] * (1 + _JITTER * (2 * noise.uniform[1] - 1))
         for _ in range(self.steps):
-            moved, more = INTEGRATORS["leapfrog"].advance(DYNAMICS["gaussian"], phase, target, step, error)
+            moved, more = DYNAMICS["gaussian"].leapfrog(phase, target, step)
             # A path stops once it diverges, or its overflow would look like an edge of the support.
             sound = error < self.divergence
             phase, error = select(sound, moved, phase), torch.where(sound, error + more, error)

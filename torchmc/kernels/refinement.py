@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.dynamics import DYNAMICS, INTEGRATORS, Dynamics, Phase
+from torchmc.dynamics import DYNAMICS, Dynamics, Phase
 from torchmc.kernels.base import Kernel, Report, one_of, select, whole
 from torchmc_flows import Target
 
@@ -45,12 +45,10 @@ class Refinement(NamedTuple):
 @dataclass(frozen=True)
 class RefiningKernel(Kernel):
     dynamics: str = "harmonic"
-    integrator: str = "leapfrog"
     levels: int = 11
 
     def __post_init__(self) -> None:
         one_of("dynamics", self.dynamics, DYNAMICS)
-        one_of("integrator", self.integrator, INTEGRATORS)
         whole("levels", self.levels, 1, 20)
 
     @property
@@ -62,10 +60,7 @@ class RefiningKernel(Kernel):
         return self.motion.longest_step
 
     def first_step(self, dimension: int, misfit: float) -> float:
-        stages = len(INTEGRATORS[self.integrator].stages)
-        return min(
-            self.longest_step, stages * (self.motion.integration_error(dimension, misfit) + 0.01) ** -0.25
-        )
+        return min(self.longest_step, (self.motion.integration_error(dimension, misfit) + 0.01) ** -0.25)
 
     def jittered(self, step: Tensor, uniform: Tensor) -> Tensor:
         """Each transition's own step size, so that no direction can stay in resonance."""
@@ -89,17 +84,16 @@ class RefiningKernel(Kernel):
         Returns the progress, whether the candidate now stands, and a report whose `finished` marks the
         end of the step, successful or not.
         """
-        integrator = INTEGRATORS[self.integrator]
         checking, level = state.checking, state.level
         parts = torch.exp2(level).round()
         probe = select(state.stage == 0, select(checking, state.candidate, origin), state.probe)
-        probe, error = integrator.advance(self.motion, probe, target, step / parts, state.stage)
+        probe, error = self.motion.leapfrog(probe, target, step / parts)
         error = state.error + error
         highest, lowest = torch.maximum(state.highest, error), torch.minimum(state.lowest, error)
         stage = state.stage + 1
 
         intact = highest - lowest < _LOST_ENERGY_RANGE
-        running = intact & (stage < parts * len(integrator.stages))
+        running = intact & (stage < parts)
         complete = intact & ~running
         finest = level == self.levels - 1
         outside = ~(error.abs() < torch.inf) & (level >= min(_BOUNDARY_LEVEL, self.levels - 1))

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.dynamics import DYNAMICS, INTEGRATORS, Phase
+from torchmc.dynamics import DYNAMICS, Phase
 from torchmc.kernels.base import Kernel, Noise, Report, Tuning, select
 from torchmc_flows import Point, Target
 
@@ -36,7 +36,7 @@ class Unadjusted(Kernel):
         self, state: UnadjustedState, target: Target, tuning: Tuning, noise: Noise
     ) -> tuple[UnadjustedState, Report]:
         origin = Phase(state.point, state.momentum)
-        moved, error = INTEGRATORS["leapfrog"].advance(_ISOKINETIC, origin, target, state.step, state.step)
+        moved, error = _ISOKINETIC.leapfrog(origin, target, state.step)
         climb = (moved.point.log_density - state.point.log_density).clamp_min(0)
         allowed = (_ERROR_VARIANCE * state.momentum.shape[-1]) ** 0.5 + _CLIMB_TOLERANCE * climb
         ratio = (error.abs() / allowed).nan_to_num(1e3, 1e3)

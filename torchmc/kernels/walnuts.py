@@ -66,7 +66,6 @@ class WALNUTS(RefiningKernel):
 
     Args:
         dynamics: "harmonic", "gaussian" or "isokinetic".
-        integrator: "leapfrog" or "minimal_norm".
         levels: How many step sizes a step may try, each half the last; 1 gives plain NUTS.
         depth: The most doublings of an orbit.
         tolerance: The energy error above which a step is refined.

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch._C._functorch import _set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
-from torchmc.cache import Cache
+from torchmc.model.cache import Cache
 from torchmc.model.guard import Guard, validating
 from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
-from torchmc.tracing import Recording, Untraceable, record
+from torchmc.model.tracing import Recording, Untraceable, record
 from torchmc.trees import each
 from torchmc_flows import Point
 

@@ -10,9 +10,9 @@ from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel
 from torchmc.observations.data import ObservedDensity
 from torchmc.observations.tuning import COHERENCE, Tunings, as_rows, by_observation, tune
-from torchmc.snapshot import restore_chains, snapshot_chains
 from torchmc.trees import each
 from torchmc.warmup.follower import Follower
+from torchmc.warmup.snapshot import restore_chains, snapshot_chains
 from torchmc_flows import PerObservation
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmc.model.density import Density, Model, agree, over_chains, quiet_vmap
 from torchmc.model.layout import as_tensor
-from torchmc.tracing import Untraceable, record
+from torchmc.model.tracing import Untraceable, record
 
 
 class Observations:

@@ -10,7 +10,7 @@ from torchmc.diagnostics.monitor import FEWEST_DRAWS, draws_for_rhat
 from torchmc.model.layout import Layout, as_dict
 from torchmc.observations.batch import Finished, Plan
 from torchmc.options import Request
-from torchmc.result import Result
+from torchmc.results.result import Result
 from torchmc.sampling.conclusion import blank_statistics
 from torchmc.sampling.memory import require_room_for_draws
 from torchmc.sampling.selection import Selection

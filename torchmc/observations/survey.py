@@ -11,6 +11,7 @@ from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC
 from torchmc.model.density import PerformanceWarning
 from torchmc.model.precision import full_precision
+from torchmc.model.tracing import Untraceable
 from torchmc.observations.batch import Batch
 from torchmc.observations.crowd import Crowd
 from torchmc.observations.data import Observations, ObservedDensity
@@ -18,10 +19,9 @@ from torchmc.observations.harvest import Harvest
 from torchmc.options import Request, Setup
 from torchmc.pipeline import Pipeline
 from torchmc.progress import Progress
-from torchmc.result import Result
+from torchmc.results.result import Result
 from torchmc.sampling import conclusion
 from torchmc.sampling.checkpoint import Checkpoint
-from torchmc.tracing import Untraceable
 
 _DEFAULT_CHAINS = 8
 _LARGEST_DIMENSION = 128  # Each observation has a dense map.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmc.execution.ranks import Ranks
 from torchmc.model.density import Density
-from torchmc.storage import discard_partial, read, write
+from torchmc.results.storage import discard_partial, read, write
 
 
 class Checkpoint:

@@ -10,7 +10,7 @@ from torchmc.diagnostics import verdict
 from torchmc.diagnostics.mixing import FEWEST_DRAWS
 from torchmc.kernels import Report
 from torchmc.model.precision import too_coarse
-from torchmc.result import ConvergenceWarning, Result
+from torchmc.results.result import ConvergenceWarning, Result
 from torchmc.sampling.collector import Notes
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchmc.model.density import Density, Model, over_chains
-from torchmc.tracing import Untraceable, record
+from torchmc.model.tracing import Untraceable, record
 
 _SUMS = {torch.logsumexp, torch.special.logsumexp, Tensor.logsumexp}
 _PAIRS = {torch.logaddexp, Tensor.logaddexp}

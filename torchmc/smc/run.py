@@ -18,7 +18,7 @@ from torchmc.model.examination import examine
 from torchmc.model.precision import full_precision, too_coarse
 from torchmc.model.starts import first_finite
 from torchmc.progress import Progress
-from torchmc.result import Result
+from torchmc.results.result import Result
 from torchmc.sampling.conclusion import announced
 from torchmc.sampling.memory import require_room_for_chains
 from torchmc.sampling.selection import Selection

@@ -1,5 +1,6 @@
 """The table behind `Result.summary()`."""
 
+import html
 import math
 from dataclasses import dataclass
 
@@ -24,17 +25,29 @@ class Summary:
     def __getitem__(self, name: str) -> dict[str, float]:
         return self.rows[name]
 
+    def _shown(self) -> tuple[list[list[str]], list[str]]:
+        """The cells of the table, and the lines under it."""
+        body = [[name, *_cells(row)] for name, row in list(self.rows.items())[:_SHOWN_ROWS]]
+        hidden = len(self.rows) - len(body)
+        return [["", *COLUMNS], *body], [f"... and {hidden} more in .rows"] * bool(hidden) + self.notes
+
+    def _repr_html_(self) -> str:
+        (header, *body), notes = self._shown()
+
+        def tagged(tag: str, texts: list[str]) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        rows = "".join(f"<tr>{tagged('th', row[:1])}{tagged('td', row[1:])}</tr>" for row in body)
+        head = f"<thead><tr>{tagged('th', header)}</tr></thead>"
+        return f'<table class="dataframe">{head}<tbody>{rows}</tbody></table>{tagged("p", notes)}'
+
     def __repr__(self) -> str:
-        table = [["", *COLUMNS]] + [
-            [name, *_cells(row)] for name, row in list(self.rows.items())[:_SHOWN_ROWS]
-        ]
+        table, notes = self._shown()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
         ]
-        if len(self.rows) > _SHOWN_ROWS:
-            lines.append(f"... and {len(self.rows) - _SHOWN_ROWS} more in .rows")
-        return "\n".join([*lines, "", *self.notes])
+        return "\n".join([*lines, "", *notes])
 
 
 def _cells(row: dict[str, float]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Kinds of momentum. In each, a coordinate moves at about unit speed, so step sizes are comparable."""
+"""Motion with unit mass. Under each kind of momentum a coordinate has about unit speed, so steps compare."""
 
 import math
 from abc import ABC, abstractmethod
@@ -35,11 +35,14 @@ class Dynamics(ABC):
         """Mix in fresh noise, keeping the invariant law and a correlation of about `persistence`."""
         return persistence * momentum + (1 - persistence * persistence).sqrt() * normal
 
+    def leapfrog(self, phase: Phase, target: Target, step: Tensor) -> tuple[Phase, Tensor]:
+        """One step of each chain's size `[chain]`, with its energy error."""
+        moved, kinetic = self.advance(phase, target, step[:, None])
+        return moved, phase.point.log_density - moved.point.log_density + kinetic
+
     @abstractmethod
-    def advance(
-        self, phase: Phase, target: Target, before: Tensor, drift: Tensor, after: Tensor
-    ) -> tuple[Phase, Tensor]:
-        """Kick, drift and kick for these times. Also returns the change in kinetic energy."""
+    def advance(self, phase: Phase, target: Target, step: Tensor) -> tuple[Phase, Tensor]:
+        """Half a kick, a drift and half a kick. Also returns the change in kinetic energy."""
 
 
 class Gaussian(Dynamics):
@@ -51,13 +54,11 @@ class Gaussian(Dynamics):
     def drift(self, position: Tensor, momentum: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         return torch.addcmul(position, time, momentum), momentum
 
-    def advance(
-        self, phase: Phase, target: Target, before: Tensor, drift: Tensor, after: Tensor
-    ) -> tuple[Phase, Tensor]:
-        momentum = torch.addcmul(phase.momentum, before, self.force(phase.point))
-        position, momentum = self.drift(phase.point.position, momentum, drift)
+    def advance(self, phase: Phase, target: Target, step: Tensor) -> tuple[Phase, Tensor]:
+        momentum = torch.addcmul(phase.momentum, step, self.force(phase.point), value=0.5)
+        position, momentum = self.drift(phase.point.position, momentum, step)
         point = target(position)
-        momentum = torch.addcmul(momentum, after, self.force(point))
+        momentum = torch.addcmul(momentum, step, self.force(point), value=0.5)
         return Phase(point, momentum), ((momentum - phase.momentum) * (momentum + phase.momentum)).sum(-1) / 2
 
 
@@ -107,13 +108,11 @@ class Isokinetic(Dynamics):
         work = rapidity + torch.log1p((1 - cosine) / 2 * loss * (2 + loss))
         return _unit(turned), freedom * work.squeeze(-1)
 
-    def advance(
-        self, phase: Phase, target: Target, before: Tensor, drift: Tensor, after: Tensor
-    ) -> tuple[Phase, Tensor]:
-        speed = math.sqrt(phase.momentum.shape[-1])
-        velocity, first = self.kick(phase.momentum, phase.point.gradient, speed * before)
-        point = target(torch.addcmul(phase.point.position, speed * drift, velocity))
-        velocity, second = self.kick(velocity, point.gradient, speed * after)
+    def advance(self, phase: Phase, target: Target, step: Tensor) -> tuple[Phase, Tensor]:
+        distance = math.sqrt(phase.momentum.shape[-1]) * step
+        velocity, first = self.kick(phase.momentum, phase.point.gradient, distance / 2)
+        point = target(torch.addcmul(phase.point.position, distance, velocity))
+        velocity, second = self.kick(velocity, point.gradient, distance / 2)
         return Phase(point, velocity), first + second
 
 

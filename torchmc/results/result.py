@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc.diagnostics.summary import Summary, summarise
 from torchmc.execution.ranks import Ranks
-from torchmc.export import inference_data
-from torchmc.mapping import map_draws
 from torchmc.model.layout import LONE_NAME, Parameters, as_dict
-from torchmc.storage import read, write
+from torchmc.results.export import inference_data
+from torchmc.results.mapping import map_draws
+from torchmc.results.storage import read, write
+from torchmc.results.summary import Summary, summarise
 
 
 class ConvergenceWarning(UserWarning):
@@ -61,8 +61,10 @@ class Result:
         notes = [f"{verdict} {chains} chains of {draws} draws, {divergences} divergent.", *self.warnings]
         if self.log_evidence is not None:
             notes.append(
-                f"Log evidence {self.log_evidence:.3f}, standard error {self.log_evidence_error:.3f}."
+                f"Log evidence {self.log_evidence:.3f}, standard error {self.log_evidence_error:.2g}."
             )
+        if self.choices.get("tail map", "none").partition(":")[0] != "none":
+            notes.append("Some tails are heavy, so a mean or sd may not exist. Quantiles always do.")
         return summarise(as_dict(self.draws), notes)
 
     def gather(self) -> "Result":
