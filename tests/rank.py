@@ -56,6 +56,7 @@ def workflows(group, folder):
     apart = {"starts": torch.tensor([1.0, 1, -1, -1]), "tune": 100, "draws": 300, "group": group}
     return {
         "schools": schools.gather(),
+        "own": schools,
         "heavy": sample(lambda x: Cauchy(0, 1).log_prob(x).sum(), zeros, group=group, chains=256).gather(),
         "step": steps[-1],
         "stepped": sampler.run().gather(),

@@ -1,5 +1,7 @@
 """Polynomial tails: the maps, and default runs."""
 
+import math
+
 import pytest
 import torch
 from scipy import stats
@@ -101,3 +103,12 @@ def test_one_huge_draw_cannot_hide_a_slow_spread(generator):
     series = torch.randn(1, 8, 500, generator=generator, dtype=torch.float64) * scales
     series[0, 0, 0] = 1e9
     assert mixing(series).spread < 100
+
+
+def test_a_density_may_overflow_far_from_its_mass():
+    def log_prob(x):
+        rate = math.exp(x)  # Raises beyond 709.
+        return float(x) - rate, 1 - rate
+
+    with pytest.warns(torchmc.PerformanceWarning):
+        assert_mean(sample(log_prob, 0.0, with_gradient=True, chains=4, flow=True).draws.exp(), 1)

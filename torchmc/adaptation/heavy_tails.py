@@ -124,7 +124,11 @@ def _with_own_draws(engine: Engine, points: Point, fits: list[FittedFlow]) -> Po
 def fit_tails(engine: Engine, points: Point, present: Bijection) -> HeavyTails | None:
     """A tail map for model-space `points` `[time, chain, d]`, if one does better than the `present` map."""
     pool = each(lambda t: t.transpose(0, 1).flatten(0, 1), points)
-    powers = _all_powers(engine, pool.position, divergence(present, pool))
+    misfit = divergence(present, pool)
+    try:
+        powers = _all_powers(engine, pool.position, misfit)
+    except Exception:  # A density need not be computable this far from its mass, where no chain would go.
+        return None
     pool = _drawn_in(engine, pool, powers)
 
     def fits(pool: Point) -> list[HeavyTails]:

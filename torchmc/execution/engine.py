@@ -236,7 +236,9 @@ class Engine:
             return capture.CapturedTick(tick, each(owned, noise), rest, len(leaves(state)))
 
         try:
-            return self._captures.get((kernel, latent.key, tuning.step.shape, bool(compiled)), build)
+            # A capture in inference mode would leave CUDA's generator with tensors that no later one can use.
+            with torch.inference_mode(False), torch.no_grad():
+                return self._captures.get((kernel, latent.key, tuning.step.shape, bool(compiled)), build)
         except RuntimeError as cause:
             self.captures = False
             capture.warn_of_failure("without CUDA graphs, as capture", cause)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,9 @@ class Result:
     log_evidence: float | None = None
     log_evidence_error: float | None = None
     group: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"group": None}
 
     def __repr__(self) -> str:
         chains, draws = self.stats["lp"].shape[:2]
@@ -110,7 +113,7 @@ class Result:
         write(
             path,
             "result",
-            {item.name: getattr(self, item.name) for item in fields(self) if item.name != "group"},
+            self.__getstate__(),
         )
 
     @classmethod

@@ -16,6 +16,7 @@ from torchmc.warmup.plan import Tuned
 _STORED_CORRELATION_TIME = 3.0
 _MOST_STORED_CORRELATION_TIME = 24.0
 _DISCARDED_TIMES = 2.0
+_SLOW_TIME, _SOONER = 12.0, 0.5
 _SHORTEST_BLOCK = 8
 # A run may give up after this share of its budget, if it is on course to overrun it threefold.
 _EARLIEST_SURRENDER = 0.05
@@ -49,6 +50,10 @@ class Run:
         first_look = min(max(0.7 * request.ess * time / len(position), settling), affordable)
         self.planned = request.draws or max(FEWEST_DRAWS, math.ceil(first_look / thin))
         self.projected_transitions = float((self.planned + skip) * thin)
+        if time > _SLOW_TIME and not request.draws:
+            # A look costs little beside such draws, and if few columns are slow, R-hat passes sooner.
+            sooner = max(0.7 * request.ess * time / len(position), _SOONER * settling)
+            self.planned = min(self.planned, max(FEWEST_DRAWS, math.ceil(sooner / thin)))
         self._ess_needed = max(request.ess, ESS_PER_CHAIN * len(position))
         self.ticks = self.retunings = self.patience = 0
         self.done = False
