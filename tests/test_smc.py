@@ -88,9 +88,10 @@ def test_three_unequal_modes_get_their_weights(size, freedom):
     assert_evidence(result, 0)
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("form", ["logsumexp", "logaddexp", "distribution", "batched"])
-def test_a_narrow_component_is_found_wherever_it_lies(form):
-    target = ThreeModes(32, math.inf, widest=4.0, seed=0, scattered=True)
+def test_a_narrow_component_is_found_wherever_it_lies(form, seed):
+    target = ThreeModes(64, math.inf, widest=4.0, seed=seed, scattered=True)
     normals = Independent(Normal(target.means, target.widths[:, None]), 1)
     log_prob = {
         "logaddexp": lambda x: functools.reduce(torch.logaddexp, target.terms(x)),

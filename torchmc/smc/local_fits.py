@@ -19,6 +19,7 @@ from torchmc.warmup.window import Allowance
 from torchmc_flows import Bijection, Linear, Point
 
 _FIRST_WIDTH = 0.1
+_SHRINKINGS, _PEAK_DROP = 8, 0.1
 _ROUNDS = 5
 _LEAST_INSIDE = 0.06
 _EXACT = 1e-4
@@ -29,9 +30,21 @@ def draws_of(engine: Engine, geometry: Bijection, count: int, like: Tensor) -> P
     return engine.evaluate(geometry.forward(engine.normal(count, like.shape[-1], like=like))[0], 1)
 
 
-def fit_mode(engine: Engine, mode: Tensor, scale: Tensor) -> Bijection:
-    """Match scores at the map's own draws. The first are so near `mode` that they give Laplace's fit."""
-    linear = Linear.diagonal(mode, _FIRST_WIDTH * scale, columns_for(len(mode)))
+def _within_peak(engine: Engine, peak: Point, scale: Tensor) -> Tensor:
+    """`scale`, shrunk until draws stay well inside the mode. A climb from the top learns no width."""
+    for _ in range(_SHRINKINGS):
+        drawn = draws_of(engine, Linear.diagonal(peak.position, scale), 16, scale)
+        drop = (peak.log_density - drawn.log_density).abs()
+        if drop.isfinite().any() and drop[drop.isfinite()].median() < _PEAK_DROP * len(scale):
+            break
+        scale = scale / 5
+    return scale
+
+
+def fit_mode(engine: Engine, peak: Point, scale: Tensor) -> Bijection:
+    """Match scores at the map's own draws. The first are so near `peak` that they give Laplace's fit."""
+    mode = peak.position
+    linear = Linear.diagonal(mode, _within_peak(engine, peak, _FIRST_WIDTH * scale), columns_for(len(mode)))
     sound = linear
     for number in range(_ROUNDS):
         drawn = draws_of(engine, linear, min(max(128, 6 * len(mode)), 1536), mode)

@@ -188,11 +188,11 @@ class Search:
             if len(self._modes) == MOST_MODES:
                 log_mass = self._scales.atlas.log_mass
                 return bool((log_mass[-MOST_MODES // 8 :] > log_mass.max() - _WEIGHTY).any())
-            (mode, height, _), width = each(lambda t: t[summits.point.log_density.argmax()], summits)  # noqa: B023
-            self._scales.add(fit_mode(self._engine, mode, width.clamp_max(1) * self._unit))
-            self._modes.append(mode)
-            self._volumes.append(float(self._scales.atlas.log_mass[-1] - height))
-            summits = self._apart_from(mode, summits)
+            peak, width = each(lambda t: t[summits.point.log_density.argmax()], summits)  # noqa: B023
+            self._scales.add(fit_mode(self._engine, peak, width.clamp_max(1) * self._unit))
+            self._modes.append(peak.position)
+            self._volumes.append(float(self._scales.atlas.log_mass[-1] - peak.log_density))
+            summits = self._apart_from(peak.position, summits)
         return False
 
     def _apart_from(self, mode: Tensor, summits: Summits) -> Summits:
