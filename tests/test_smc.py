@@ -12,6 +12,7 @@ from torch.distributions import (
     Gamma,
     HalfCauchy,
     Independent,
+    Laplace,
     MixtureSameFamily,
     Normal,
     Poisson,
@@ -119,6 +120,16 @@ def test_modes_with_independent_heavy_tails():
     result = smc(log_prob, Normal(torch.zeros(40), 10))
     assert_mean(result.draws.median(-1).values > 0, 1 / (1 + math.e))
     assert_evidence(result, math.log(1 + math.e))
+
+
+@pytest.mark.filterwarnings("ignore::torchmc.ConvergenceWarning")
+def test_a_kinked_mode_beside_a_heavy_tailed_one_is_not_lost():
+    def log_prob(x):
+        return torch.logaddexp(StudentT(2, 5, 0.5).log_prob(x).sum(), Laplace(-5, 1).log_prob(x).sum())
+
+    result = smc(log_prob, Normal(torch.zeros(48), 10))
+    miss = abs((result.draws.median(-1).values > 0).double().mean() - 0.5)
+    assert miss < (0.05 if result.converged else 0.25)
 
 
 def test_modes_cut_by_an_edge_keep_their_mass():

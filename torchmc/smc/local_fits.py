@@ -12,6 +12,7 @@ from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC
 from torchmc.model.starts import is_finite
 from torchmc.progress import Progress
+from torchmc.smc.atlas import Atlas
 from torchmc.trees import each
 from torchmc.warmup.explore import explore
 from torchmc.warmup.plan import warm_up
@@ -20,7 +21,8 @@ from torchmc_flows import Bijection, Linear, Point
 
 _FIRST_WIDTH = 0.1
 _SHRINKINGS, _PEAK_DROP = 8, 0.1
-_ROUNDS = 5
+_ROUNDS = 6
+_FEWEST_DRAWS = 128
 _LEAST_INSIDE = 0.06
 _EXACT = 1e-4
 _WARMUP_TICKS = 700
@@ -41,25 +43,33 @@ def _within_peak(engine: Engine, peak: Point, scale: Tensor) -> Tensor:
     return scale
 
 
+def _typical_log_ratio(engine: Engine, geometry: Bijection, like: Tensor) -> float:
+    """The evidence lower bound, by a median. The better of two maps has the higher."""
+    drawn = draws_of(engine, geometry, _FEWEST_DRAWS, like)
+    return float(Atlas((geometry,), like.new_zeros(1)).log_ratio(drawn).median())
+
+
 def fit_mode(engine: Engine, peak: Point, scale: Tensor) -> Bijection:
     """Match scores at the map's own draws. The first are so near `peak` that they give Laplace's fit."""
-    mode = peak.position
-    linear = Linear.diagonal(mode, _within_peak(engine, peak, _FIRST_WIDTH * scale), columns_for(len(mode)))
-    sound = linear
+    mode, fits = peak.position, []
+    scale = _within_peak(engine, peak, _FIRST_WIDTH * scale)
+    linear = sound = Linear.diagonal(mode, scale, columns_for(len(mode)))
     for number in range(_ROUNDS):
-        drawn = draws_of(engine, linear, min(max(128, 6 * len(mode)), 1536), mode)
+        drawn = draws_of(engine, linear, min(max(_FEWEST_DRAWS, 6 * len(mode)), 1536), mode)
         finite = is_finite(drawn)
         points = each(lambda t: t[finite][:, None], drawn)  # noqa: B023
-        if finite.sum() < _LEAST_INSIDE * len(finite):  # A slope has led the fit over an edge of the support.
-            return sound
+        if finite.sum() < _LEAST_INSIDE * len(finite):  # A slope has led the fit over an edge.
+            linear = sound
+            break
         misfit = divergence(linear, points).mean()
+        # A heavy tail far away may be another mode's, so the tail map must beat the finished linear one.
         if number == 1 and misfit > _EXACT and (heavy := fit_tails(engine, points, linear)):
-            return heavy.fitted.geometry
+            fits.append(heavy.fitted.geometry)
         weights = torch.ones(len(points.position), dtype=torch.float64, device="cpu")
         sound, linear = linear, fit_linear(points, weights, linear)
         if misfit < _EXACT:
             break
-    return linear
+    return max([*fits, linear], key=lambda fit: _typical_log_ratio(engine, fit, mode)) if fits else linear
 
 
 def fit_by_warmup(engine: Engine, starts: Point, progress: Progress) -> Bijection:

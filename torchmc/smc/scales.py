@@ -28,6 +28,7 @@ class Scales:
         self._engine, self._like = engine, like
         self.atlas = Atlas((), like.new_zeros(0))
         self._draws: list[Point] = []
+        self._doubted: list[int] = []
         self._terms = like.new_zeros(0, 0)
 
     @property
@@ -53,6 +54,21 @@ class Scales:
         """Of `draws`, each taken as a draw from the even mixture of all maps. They sum to the evidence."""
         ratio = self.draws.log_density - self._terms.logsumexp(1) - math.log(_WEIGHING_DRAWS)
         return ratio.nan_to_num(-math.inf, -math.inf, -math.inf)
+
+    def doubtful(self, margin: float) -> Point | None:
+        """The best draws of a map that looks light, but fits so poorly that it may hide a weighty mode."""
+        log_mass, draws = self.atlas.log_mass, self.draws
+        ratios = self.atlas.log_ratio(draws).view(len(log_mass), -1)
+        low, middle, high = ratios.clamp_min(-1e30).quantile(ratios.new_tensor([0.16, 0.5, 0.84]), 1)
+        # Were the log ratio normal, the mass would exceed its median by half of its variance.
+        hidden = (middle + (high - low).square() / 8).where(low > -1e29, 0)
+        doubt = (log_mass + hidden - log_mass.max()).where(hidden > 1, -math.inf)
+        doubt[self._doubted] = -math.inf
+        if not doubt.max() > -margin:
+            return None
+        self._doubted.append(number := int(doubt.argmax()))
+        rows = number * _WEIGHING_DRAWS + ratios[number].topk(_WEIGHING_DRAWS // 8).indices
+        return each(lambda t: t[rows], draws)
 
     def proposal(self) -> Atlas:
         """The atlas to temper from, with a total mass of one.

@@ -28,8 +28,9 @@ _PROBE_BATCH = 4096
 _ITERATIONS, _BRANCH_ITERATIONS, _DEFLATED_ITERATIONS = 250, 80, 20
 _VALLEY_PLACES = 0.02, 0.09, 0.27, 0.61
 _WEIGHTY = 7.0  # In log mass under the heaviest.
+_ALWAYS_FITTED = 8
 _EXPLAINED = 0.5
-_UNEXPLAINED, _UNEXPLAINED_SHARE, _WARMUPS, _WARMUP_CHAINS = 2.0, 0.08, 3, 16
+_UNEXPLAINED, _UNEXPLAINED_SHARE, _WARMUPS, _WARMUP_CHAINS = 2.0, 0.08, 4, 16
 
 
 class Found(NamedTuple):
@@ -182,6 +183,8 @@ class Search:
                 heights, atlas = summits.point.log_density, self._scales.atlas
                 volume = len(self._unit) * (summits.width.log() + 2) + self._unit.log().sum()
                 weighty = heights + volume.clamp_min(max(self._volumes)) > atlas.log_mass.max() - NEGLIGIBLE
+                # A climb that stalled on a kink misjudges its mode, so the first few are fitted regardless.
+                weighty |= len(self._modes) < _ALWAYS_FITTED
                 if not (new := weighty & (atlas.log_ratio(summits.point) > _EXPLAINED)).any():
                     break
                 summits = each(lambda t: t[new], summits)
@@ -213,7 +216,9 @@ class Search:
             points = _joined(particles, _rows(scales.draws, drawn))
             missed = _rows(points, scales.atlas.log_ratio(points) > _UNEXPLAINED)
             if len(missed.position) <= _UNEXPLAINED_SHARE * len(points.position):
-                return number
+                if (doubtful := scales.doubtful(_WEIGHTY)) is None:
+                    return number
+                missed = doubtful
             labels = scales.atlas.log_terms(missed.position).argmax(1)
             rows = self._sample((labels == labels.bincount().argmax()).nonzero().flatten(), _WARMUP_CHAINS)
             scales.add(fit_by_warmup(self._engine, _rows(missed, rows), self._progress))
