@@ -102,4 +102,5 @@ if __name__ == "__main__":
     timeout = datetime.timedelta(seconds=10 if scenario == "stalls" else 120)
     group = distributed.new_group(timeout=timeout)
     torch.save(SCENARIOS[scenario](group, folder), folder / f"{scenario}{group.rank()}.pt")
+    del group
     distributed.destroy_process_group()

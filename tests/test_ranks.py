@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import distributed
 
 import torchmc
-from tests.checks import SCHOOLS_LOG_TAU_TAILS, assert_mean, assert_moments
+from tests.checks import SCHOOLS_LOG_TAU_TAILS, assert_mean, assert_moments, standard_normal
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def launch(scenario, folder):
@@ -19,7 +22,7 @@ def launch(scenario, folder):
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    shared["GLOO_SOCKET_IFNAME"] = LOOPBACK
     command, root = [sys.executable, "-m", "tests.rank", scenario, str(folder)], Path(__file__).parents[1]
     return [
         subprocess.Popen(command, env=shared | {"RANK": rank}, cwd=root, stderr=subprocess.PIPE, text=True)
@@ -76,3 +79,15 @@ def test_a_lost_rank_ends_the_other_and_the_run_resumes(mishap, tmp_path):
         for (resumed, blocks), (unbroken, all_blocks) in outcomes("resumes", tmp_path):
             torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
             assert blocks == all_blocks - 2
+
+
+def test_nothing_keeps_a_destroyed_group_alive(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        sampler = torchmc.Sampler(standard_normal, torch.zeros(2), group=distributed.group.WORLD, seed=0)
+        result = sampler.run()
+    finally:
+        distributed.destroy_process_group()
+    with pytest.raises(RuntimeError, match="has been destroyed"):
+        result.gather()

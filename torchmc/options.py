@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -137,12 +138,13 @@ def kernel(value: Any) -> Kernel | None:
 
 
 def group(value: Any) -> Any:
+    """A weak reference. A group that outlives `destroy_process_group` can abort the process as it exits."""
     if value is not None and not isinstance(value, torch.distributed.ProcessGroup):
         raise TypeError(
             f"group must be a process group that this rank is in, such as torch.distributed.group.WORLD; "
             f"got {value!r}."
         )
-    return value
+    return None if value is None else weakref.ref(value)
 
 
 def flow(value: Any) -> Any:

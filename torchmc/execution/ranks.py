@@ -19,7 +19,9 @@ class Ranks:
     """Chains are dealt out in equal, consecutive shares. Every rank must make the same calls, in order."""
 
     def __init__(self, group: Any = None, device: torch.device | str = "cpu") -> None:
+        """`group` is a weak reference."""
         self.group, self._device = group, torch.device(device)
+        group = group and self._live_group()
         self.size: int = 1 if group is None else group.size()
         self.rank: int = 0 if group is None else group.rank()
         nccl = group is not None and distributed.get_backend(group) == "nccl"
@@ -101,9 +103,15 @@ class Ranks:
         page = received.unflatten(0, (self.size, -1)).permute(3, 0, 2, 1).flatten(1, 2)
         return each(lambda t: t[:width], self.gathered(by_coordinate(measure, page)))
 
+    def _live_group(self) -> Any:
+        if (group := self.group()) is None:
+            raise RuntimeError("The process group has been destroyed. Gather and sample before that.")
+        return group
+
     def _call(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
+        group = self._live_group()
         try:
-            collective(*args, group=self.group, **options)
+            collective(*args, group=group, **options)
         except RuntimeError as error:
             error.add_note(
                 f"Rank {self.rank} lost touch with another rank, which has died or stalled. If the run had a "

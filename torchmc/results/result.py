@@ -33,7 +33,7 @@ class Result:
         observation_converged: With `observations`, each one's own verdict.
         log_evidence: From `sample_smc`, the logarithm of the integral of `exp(log_prob)`.
         log_evidence_error: Its standard error.
-        group: The process group whose other ranks hold the other chains, if there is one. It is not saved.
+        group: A weak reference to the process group that holds the other chains, if any. It is not saved.
     """
 
     draws: Parameters
