@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 Tree = TypeVar("Tree")
@@ -26,6 +27,11 @@ def each(function: Callable[..., Tensor], tree: Tree, *others: Any) -> Tree:
         parts = [each(function, *group) for group in zip(tree, *others, strict=True)]
         return tuple.__new__(type(tree), parts)
     return function(tree, *others) if isinstance(tree, Tensor) else tree  # type: ignore[return-value]
+
+
+def joined(*parts: Tree) -> Tree:
+    """Concatenate trees along the first axis of their tensors."""
+    return each(lambda *tensors: torch.cat(tensors), *parts)
 
 
 def on_host(tree: Tree) -> Tree:

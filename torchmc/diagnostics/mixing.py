@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchmc.trees import each
+from torchmc.trees import joined
 
 Measures = TypeVar("Measures")
 
@@ -38,7 +38,7 @@ def by_coordinate(measure: Callable[[Tensor], Measures], *pages: Tensor) -> Meas
     # NumPy's sorts use one core each.
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         parts = (pool.map if len(starts) >= _THREADED_CHUNKS else map)(measured, starts)
-        return each(lambda *pieces: torch.cat(pieces), *parts)
+        return joined(*parts)
 
 
 def split(series: Tensor) -> Tensor:
@@ -117,6 +117,11 @@ def ess(halves: Tensor) -> Tensor:
     time = 2 * (pairs[:, :-1].cummin(1).values * counted).sum(1) - 1 + extra
     size = chains * length
     return torch.where(pooled > 0, size / time.clamp_min(1 / math.log10(size)), size)
+
+
+def ess_alone(series: Tensor) -> Tensor:
+    """The median chain's effective draws, taken by itself."""
+    return ess(split(series.flatten(0, 1)[:, None])).view(len(series), -1).median(1).values
 
 
 def _sorted_quantiles(ascending: Tensor, levels: list[float]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.diagnostics.mixing import Across, Mixing, by_coordinate, ess, split
+from torchmc.diagnostics.mixing import Across, Mixing, by_coordinate, ess_alone
 from torchmc.diagnostics.monitor import FEWEST_DRAWS, RHAT_LIMIT
 
 # Flagged draws, as a share of the effective draws, above which they could move an estimate.
@@ -23,9 +23,8 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
     series = series.cpu().double().T
     effective = float(min(measured.bulk, measured.spread, measured.tail))
     figures = f"R-hat {measured.rhat:.3f}, {effective:.0f} effective draws"
-    alone = ess(split(series[:, None]))
     separated = measured.rhat > _SEPARATED_RHAT and series.shape[1] >= FEWEST_DRAWS  # Or it may be chance.
-    if separated and alone.median() > _ALONE_ESS:
+    if separated and ess_alone(series[None]) > _ALONE_ESS:
         means = series.mean(1)
         return (
             f"The chains disagree about {name} ({figures}) though each mixes well alone. They sit in "

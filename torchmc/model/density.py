@@ -17,7 +17,7 @@ from torchmc.model.cache import Cache
 from torchmc.model.guard import Guard, validating
 from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
 from torchmc.model.tracing import Recording, Untraceable, record
-from torchmc.trees import each
+from torchmc.trees import joined
 from torchmc_flows import Point
 
 _BATCHED: Cache[Callable[..., tuple[Tensor, ...]]] = Cache()
@@ -52,7 +52,7 @@ class Density:
 
     def in_chunks(self, size: int) -> "Density":
         """The same density, evaluated at `size` positions at a time."""
-        return Density(lambda positions: each(lambda *t: torch.cat(t), *map(self, positions.split(size)))[1:])
+        return Density(lambda positions: joined(*map(self, positions.split(size)))[1:])
 
 
 class Model(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchmc.kernels import select
 from torchmc.model.starts import is_finite
-from torchmc.trees import each
+from torchmc.trees import each, joined
 from torchmc_flows import Point, Target
 
 _MEMORY = 8
@@ -85,4 +85,4 @@ def climb(target: Target, point: Point, unit: Tensor, iterations: int) -> Summit
         if arrived.any():
             ends.append(each(lambda t: t[arrived], Summits(climbers.point, climbers.variance.sqrt())))  # noqa: B023
             climbers = each(lambda t: t[~arrived], climbers)  # noqa: B023
-    return each(lambda *parts: torch.cat(parts), Summits(climbers.point, climbers.variance.sqrt()), *ends)
+    return joined(Summits(climbers.point, climbers.variance.sqrt()), *ends)

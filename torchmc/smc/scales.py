@@ -10,7 +10,7 @@ from torchmc.execution.engine import Engine
 from torchmc.model.starts import is_finite
 from torchmc.smc.atlas import Atlas
 from torchmc.smc.local_fits import draws_of
-from torchmc.trees import each, placed
+from torchmc.trees import each, joined, placed
 from torchmc_flows import Bijection, Composed, Point
 
 NEGLIGIBLE = 14.0  # In log mass under the heaviest.
@@ -33,7 +33,7 @@ class Scales:
 
     @property
     def draws(self) -> Point:
-        return each(lambda *parts: torch.cat(parts), *self._draws)
+        return joined(*self._draws)
 
     def add(self, geometry: Bijection) -> None:
         drawn, maps = draws_of(self._engine, geometry, _WEIGHING_DRAWS, self._like), self.atlas.maps

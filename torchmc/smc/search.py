@@ -15,7 +15,7 @@ from torchmc.smc.climbing import Summits, climb
 from torchmc.smc.local_fits import fit_by_warmup, fit_mode
 from torchmc.smc.scales import NEGLIGIBLE, Scales
 from torchmc.smc.tempering import Population, resampled
-from torchmc.trees import each
+from torchmc.trees import each, joined
 from torchmc_flows import Linear, Point, pull_back
 
 MOST_MODES = 64
@@ -45,10 +45,6 @@ def _rows(points: Point, chosen: Tensor | slice) -> Point:
     return each(lambda t: t[chosen], points)
 
 
-def _joined(*parts: Point) -> Point:
-    return each(lambda *t: torch.cat(t), *parts)
-
-
 class Search:
     """`cloud` `[n, d]` holds draws from the user's start. The effort grows with `particles`."""
 
@@ -69,9 +65,9 @@ class Search:
 
     def run(self) -> Found:
         path, arrived = self._pilot()
-        starts, complete = _joined(path, self._evaluate(self._sample(self._cloud, self._climbs))), False
+        starts, complete = joined(path, self._evaluate(self._sample(self._cloud, self._climbs))), False
         for number in range(_ROUNDS):
-            known, starts = len(self._modes), _joined(starts, *self._components(starts))
+            known, starts = len(self._modes), joined(starts, *self._components(starts))
             crowded = self._take(
                 climb(self._evaluate, _rows(starts, is_finite(starts)), self._unit, _ITERATIONS)
             )
@@ -80,7 +76,7 @@ class Search:
                 complete := number > 0 and not (log_mass[known:] > log_mass.max() - _WEIGHTY).any()
             ):
                 break
-            starts = _joined(self._suspects(), self._evaluate(self._spread(self._climbs)))
+            starts = joined(self._suspects(), self._evaluate(self._spread(self._climbs)))
         modes = self._scales.atlas.log_mass
         warmups = self._cover(arrived)
         weighty = int((modes > self._scales.atlas.log_mass.max() - _WEIGHTY).sum())
@@ -110,7 +106,7 @@ class Search:
             self._progress.count("searching for modes", self._engine.evaluations)
             pilot.advance(_PILOT_KEPT)
             path.append(pilot.point)
-        seen = _joined(*path, *[pilot.point] * (len(path) // 3))
+        seen = joined(*path, *[pilot.point] * (len(path) // 3))
         chosen = self._sample(torch.arange(len(seen.position), device=self._unit.device), self._climbs)
         return _rows(seen, chosen), _rows(pilot.point, is_finite(pilot.point))
 
@@ -167,12 +163,12 @@ class Search:
         def deflated(position: Tensor) -> Point:
             return pull_back(lambda x: (x, -atlas.log_density(x)), self._evaluate, position)
 
-        probes = _joined(*(best_of(_PROBE_BATCH) for _ in range(batches)))
+        probes = joined(*(best_of(_PROBE_BATCH) for _ in range(batches)))
         excess = deflated(probes.position)
         led = climb(
             deflated, _rows(excess, is_finite(excess)), self._unit, _DEFLATED_ITERATIONS
         ).point.position
-        return _joined(probes, self._evaluate(led)) if len(led) else probes
+        return joined(probes, self._evaluate(led)) if len(led) else probes
 
     def _take(self, summits: Summits) -> bool:
         """Fit each new mode among the summits, highest first. Returns whether there were too many."""
@@ -213,7 +209,7 @@ class Search:
         for number in range(_WARMUPS):
             scales = self._scales
             drawn = resampled(scales.log_weight, self._uniform(), _PILOT_PARTICLES)
-            points = _joined(particles, _rows(scales.draws, drawn))
+            points = joined(particles, _rows(scales.draws, drawn))
             missed = _rows(points, scales.atlas.log_ratio(points) > _UNEXPLAINED)
             if len(missed.position) <= _UNEXPLAINED_SHARE * len(points.position):
                 if (doubtful := scales.doubtful(_WEIGHTY)) is None:

@@ -13,6 +13,7 @@ from torchmc.adaptation.step_size import nudged
 from torchmc.execution.engine import Engine
 from torchmc.execution.mover import KERNEL, Mover, tempered, tempered_target
 from torchmc.kernels import select
+from torchmc.sampling.conclusion import BLOCKED_SHARE
 from torchmc.smc.atlas import Atlas
 from torchmc.trees import each, on_host
 from torchmc_flows import Linear, Point, pull_back, to_latent
@@ -134,7 +135,7 @@ class Population:
             )
         acceptance, tried, blocked = ranks.reduced(tallies)
         self._step = nudged(self._step, acceptance / tried, _STEP_RATE, KERNEL)
-        self.walled = bool(blocked.sum() > 1e-3 * tried.sum())
+        self.walled = bool(blocked.sum() > BLOCKED_SHARE * tried.sum())
         self._plan_moves(before, mover.state.point)
         return linear.forward(mover.state.point.position)[0]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchmc.adaptation.fisher import Evidence, fit_linear
 from torchmc.adaptation.step_size import StepAdam
 from torchmc.adaptation.variational import FittedFlow
-from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, split
+from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, ess_alone, split
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel, Report
@@ -60,11 +60,6 @@ def _widest_scale(position: Tensor) -> float:
 def _least_ess(series: Tensor) -> Tensor:
     halves = split(series)
     return ess(torch.cat([halves, (halves - halves.mean((1, 2), keepdim=True)).abs()])).view(2, -1).amin(0)
-
-
-def _ess_alone(series: Tensor) -> Tensor:
-    """The median chain's effective draws, taken by itself."""
-    return ess(split(series.flatten(0, 1)[:, None])).view(len(series), -1).median(1).values
 
 
 def linear_and_flow(geometry: Any) -> tuple[Linear, Bijection | None]:
@@ -176,7 +171,7 @@ class Trial:
         improved = float(misfit(latent).sum()) > 2 * float(left.sum()) + 0.3 or bool(stuck.any())
         coherence = self._coherence(latent, cost, float(sizes[-1]) / effective)
         apart = self.window >= _APART_WINDOW and effective < _APART_ESS * traces.shape[1]
-        apart = apart and bool(by_coordinate(_ess_alone, traces).min() > _ALONE_ESS)
+        apart = apart and bool(by_coordinate(ess_alone, traces).min() > _ALONE_ESS)
         return _Review(cost, coherence, bend(latent), stuck, linear, left, improved, apart)
 
     def _coherence(self, latent: Point, cost: float, lead: float) -> float:
