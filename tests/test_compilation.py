@@ -4,14 +4,14 @@ from torch import _inductor
 
 import torchmc
 from tests.checks import assert_mean, assert_moments, sample, standard_normal
-from torchmc.execution import engine, graphs
+from torchmc.execution import engine, ticks
 
 
 @pytest.fixture
 def compilations(monkeypatch):
     """Counts calls of the compiler, starting from an empty cache of ticks."""
     calls, real = [], _inductor.compile
-    monkeypatch.setattr(graphs, "_TICKS", graphs.Cache())
+    monkeypatch.setattr(ticks, "_COMPILED", ticks.Cache())
     monkeypatch.setattr(_inductor, "compile", lambda *args: calls.append(args) or real(*args))
     return calls
 
@@ -62,7 +62,8 @@ def test_walnuts_with_a_flow_compiles():
 def test_auto_leaves_a_short_run_eager_and_compiles_a_long_one(compilations, monkeypatch):
     sample(standard_normal, torch.zeros(3))
     assert not compilations
-    monkeypatch.setattr(engine, "_FIRST_COMPILATION", 100_000)
+    monkeypatch.setattr(engine, "_COMPILER_START", 40_000)
+    monkeypatch.setattr(engine, "_OPERATION_COMPILATION", 0)
     assert_moments(sample(standard_normal, torch.zeros(3), draws=2000).draws, 0, 1)
     assert len(compilations) == 1
 

@@ -101,7 +101,8 @@ def test_a_resumed_run_compiles_where_the_unbroken_one_does(monkeypatch, tmp_pat
 
     real = engine.compiled_tick
     monkeypatch.setattr(engine, "compiled_tick", rounding_differently)
-    monkeypatch.setattr(engine, "_FIRST_COMPILATION", 100_000)
+    monkeypatch.setattr(engine, "_COMPILER_START", 40_000)
+    monkeypatch.setattr(engine, "_OPERATION_COMPILATION", 0)
     options = {"log_prob": standard_normal, "init": torch.zeros(3), "draws": 1000}
     whole = sample(**options)
     fail_at(monkeypatch, Run, "advance", 4, MemoryError)

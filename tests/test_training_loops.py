@@ -9,7 +9,7 @@ from torch import nn
 import torchmc
 from tests.checks import ERRORS, SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_moments, standard_normal
 from tests.test_sampler import sampler, steps
-from torchmc.execution import graphs
+from torchmc.execution import latent
 
 
 class Shifted(nn.Module):
@@ -42,7 +42,7 @@ def test_a_training_loop_resumes_identically_and_builds_no_new_graph(monkeypatch
     file.seek(0)
     for part, state in zip(second, torch.load(file, weights_only=True), strict=True):
         part.load_state_dict(state)
-    monkeypatch.setattr(graphs, "record", None)
+    monkeypatch.setattr(latent, "record", None)
     assert torch.equal(train(*first, 20), train(*second, 20))
 
 

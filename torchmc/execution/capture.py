@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchmc.execution.ticks import InPlace, Inputs, in_place, owned
+from torchmc.kernels import Noise
 from torchmc.model.density import PerformanceWarning, agree
+from torchmc.trees import each, leaves
 
 Outcome = TypeVar("Outcome")
 
@@ -50,28 +53,20 @@ def warn_of_failure(doing: str, cause: Exception) -> None:
 
 
 class CapturedTick:
-    """A `tick(normal, uniform, *rest)` that overwrites the first `written` of `rest` and returns a row.
+    """A `Runner` that replays `tick`. Raises if it cannot be captured, or if a replay gives other values."""
 
-    Raises if it cannot be captured, or if its replay gives other values.
-    """
-
-    def __init__(
-        self, tick: Callable[..., Sequence[Tensor]], noise: Sequence[Tensor], rest: list[Tensor], written: int
-    ) -> None:
-        self._noise, self._rest = ([t.clone() for t in tensors] for tensors in (noise, rest))
-        self._written = written
-        self._replay = replayable(lambda: tick(*self._noise, *self._rest)[0], noise[0].device)
-        replayed, direct = ([t.clone() for t in rest[:written]] + rest[written:] for _ in range(2))
-        rows = self.run([noise], replayed), tick(*noise, *direct)
-        if not agree([*rows[0], *replayed[:written]], [*rows[1], *direct[:written]]):
+    def __init__(self, tick: InPlace, noise: Noise, inputs: Inputs) -> None:
+        self._noise, self._inputs = each(owned, (noise, inputs))
+        tensors = leaves((self._noise, self._inputs))
+        self._replay = replayable(lambda: tick(*tensors)[0], noise.normal.device)
+        outcomes = self(inputs, [noise]), in_place(tick, each(owned, inputs), [each(owned, noise)])
+        if not agree(*([rows[0], *leaves(state)] for state, rows in outcomes)):
             raise RuntimeError("the replayed tick gives other values than the plain one")
 
-    def run(self, noises: Sequence[Sequence[Tensor]], rest: list[Tensor]) -> list[Tensor]:
-        """As calling the tick with each noise in turn."""
-        torch._foreach_copy_(self._rest, rest)
+    def __call__(self, inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
+        torch._foreach_copy_(leaves(self._inputs), leaves(inputs))
         rows = []
         for noise in noises:
-            torch._foreach_copy_(self._noise, list(noise))
+            torch._foreach_copy_(list(self._noise), list(noise))
             rows.append(self._replay().clone())
-        torch._foreach_copy_(rest[: self._written], self._rest[: self._written])
-        return rows
+        return each(owned, self._inputs.state), torch.stack(rows)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchmc.execution.engine import Block, Engine
-from torchmc.execution.graphs import latent_density
+from torchmc.execution.latent import latent_density
 from torchmc.kernels import Kernel, Noise, Report, Tuning, select
 from torchmc_flows import Bijection, Point, to_latent, to_model
 

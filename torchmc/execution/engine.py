@@ -1,19 +1,28 @@
 """Runs blocks of ticks. It owns the random stream, the gradient count and the choice to compile."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchmc.execution import capture
-from torchmc.execution.graphs import compiled_tick, in_place_tick, owned, packed
 from torchmc.execution.ranks import ALONE, Ranks, Value
+from torchmc.execution.ticks import (
+    InPlace,
+    Inputs,
+    Runner,
+    compiled_tick,
+    eagerly,
+    in_place,
+    in_place_tick,
+    transcribed,
+)
 from torchmc.kernels import Kernel, Noise, Report, Tuning
 from torchmc.model.cache import Cache
 from torchmc.model.density import Density, agree
-from torchmc.trees import each, leaves
 from torchmc_flows import Point
 
 # Work is in units of one eager operation's overhead (about two microseconds).
@@ -21,9 +30,11 @@ _KERNEL_OPERATIONS = 130
 _UNTRACED_OPERATIONS = 2000
 _ELEMENTS_PER_OPERATION = 4000
 _COMPILED_OPERATIONS = 10  # The floor of a compiled tick.
-_FIRST_COMPILATION = 10_000_000
-_LATER_COMPILATION = 5_000_000
+_TRANSCRIBED_OPERATION = 0.4
+_COMPILER_START = 3_500_000
+_OPERATION_COMPILATION = 9000
 
+_TRANSCRIBED_TICKS = 32
 _CAPTURED_TICKS = 6
 _KEPT_CAPTURES = 4  # Each holds a tick's memory.
 # An accelerator does this much more arithmetic in the time of a call, and its host should seldom wait on it.
@@ -178,67 +189,71 @@ class Engine:
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, ticks: int, expected: int = 0
     ) -> tuple[Any, Block]:
         """Run `ticks` ticks, out of `expected` that this kernel and geometry still have to run."""
-        noises = self.noise(kernel, state.point.position, ticks)
-        compiled = self._compiled(kernel, state, tuning, latent, noises[0], expected)
+        noises, inputs = (
+            self.noise(kernel, state.point.position, ticks),
+            Inputs(state, tuning, latent.constants),
+        )
+        name = f"{kernel} {latent.key}"
+        # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that has
+        # already run for long is likely to run as long again.
+        runner = self._runner(kernel, latent, noises[0], inputs, max(expected, self._ticks[name]))
         with torch.inference_mode():
-            captured = self._captured(
-                kernel, (noises[0], state, tuning, latent.constants), latent, compiled, expected
-            )
-            if compiled or captured:
-                state = each(owned, state)
-                rest = [*leaves(state), *tuning, *latent.constants]
-            if captured:
-                rows = captured.run(noises, rest)
-            elif compiled:
-                rows = [compiled(*noise, *rest)[0] for noise in noises]
-            else:
-                rows = []
-                for noise in noises:
-                    state, report = kernel.tick(state, latent, tuning, noise)
-                    rows.append(packed(state.point, report))
+            state, rows = runner(inputs, noises)
         count, width = state.point.position.shape
         self.evaluations += ticks * count * self.ranks.size * kernel.gradients(width)
-        self._ticks[f"{kernel} {latent.key}"] += ticks
-        position, gradient, scalars = torch.stack(rows).tensor_split([width, 2 * width], -1)
+        self._ticks[name] += ticks
+        position, gradient, scalars = rows.tensor_split([width, 2 * width], -1)
         return state, Block(Point(position, scalars[..., 0], gradient), scalars[..., 1:])
 
+    def _runner(self, kernel: Kernel, latent: Density, noise: Noise, inputs: Inputs, ticks: int) -> Runner:
+        """The fastest way that pays for itself over so many `ticks`."""
+        plain, job = partial(eagerly, kernel, latent), (kernel, latent, noise, inputs)
+        if latent.key is None or not kernel.compiles:
+            return plain
+        compiled = self._compiled(*job, ticks)
+        capturing = self.captures and capture.available(noise.normal.device) and ticks >= _CAPTURED_TICKS
+        if capturing and (captured := self._captured(*job, compiled)):
+            return captured
+        if compiled:
+            return partial(in_place, compiled)
+        if noise.normal.is_cpu and ticks >= _TRANSCRIBED_TICKS:
+            with torch.inference_mode(False), torch.no_grad():
+                return transcribed(*job) or plain
+        return plain
+
     def _compiled(
-        self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, noise: Noise, expected: int
-    ) -> Callable[..., Sequence[Tensor]] | None:
+        self, kernel: Kernel, latent: Density, noise: Noise, inputs: Inputs, ticks: int
+    ) -> InPlace | None:
         name = f"{kernel} {latent.key}"
-        if not self.compile or latent.key is None or not kernel.compiles:
+        if not self.compile:
             return None
         if self.compile == "auto" and name not in self._promoted:
-            # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that
-            # has already run for long is likely to run as long again.
-            cost = _LATER_COMPILATION if self._promoted else _FIRST_COMPILATION
-            if max(expected, self._ticks[name]) * (tick_work(latent) - tick_work(latent, True)) < cost:
+            operations = _KERNEL_OPERATIONS + latent.operations
+            cost = _OPERATION_COMPILATION * operations + (0 if self._promoted else _COMPILER_START)
+            spared = (1 - _TRANSCRIBED_OPERATION) * operations if noise.normal.is_cpu else 0
+            if ticks * (tick_work(latent) - spared - tick_work(latent, True)) < cost:
                 return None
         try:
             self._promoted.add(name)
-            return compiled_tick(kernel, latent, state, tuning, noise)
+            return compiled_tick(kernel, latent, noise, inputs)
         except Exception as cause:
             self.compile = False
             capture.warn_of_failure("uncompiled, as compilation", cause)
         return None
 
     def _captured(
-        self, kernel: Kernel, example: Any, latent: Density, compiled: Any, expected: int
-    ) -> capture.CapturedTick | None:
-        noise, state, tuning, _ = example
-        if not (self.captures and capture.available(noise.normal.device) and latent.key and kernel.compiles):
-            return None
-        if max(expected, self._ticks[f"{kernel} {latent.key}"]) < _CAPTURED_TICKS:
-            return None
-
+        self, kernel: Kernel, latent: Density, noise: Noise, inputs: Inputs, compiled: InPlace | None
+    ) -> Runner | None:
         def build() -> capture.CapturedTick:
-            tick, rest = compiled or in_place_tick(kernel, latent, example), leaves(each(owned, example[1:]))
-            return capture.CapturedTick(tick, each(owned, noise), rest, len(leaves(state)))
+            tick = compiled or in_place_tick(kernel, latent, noise, inputs)
+            return capture.CapturedTick(tick, noise, inputs)
 
         try:
             # A capture in inference mode would leave CUDA's generator with tensors that no later one can use.
             with torch.inference_mode(False), torch.no_grad():
-                return self._captures.get((kernel, latent.key, tuning.step.shape, bool(compiled)), build)
+                return self._captures.get(
+                    (kernel, latent.key, inputs.tuning.step.shape, bool(compiled)), build
+                )
         except RuntimeError as cause:
             self.captures = False
             capture.warn_of_failure("without CUDA graphs, as capture", cause)

@@ -60,7 +60,7 @@ class _Call(NamedTuple):
     dependent: bool
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """A value in a recording: the `part`-th result of step `source`, or an input if that is negative."""
 
     source: int
@@ -71,7 +71,7 @@ class Recording(NamedTuple):
     """`graph()(*inputs, *constants)` repeats the recorded call; `elements` counts the numbers written."""
 
     steps: tuple[tuple[Any, tuple, tuple, bool], ...]
-    results: tuple[_Slot, ...]
+    results: tuple[Slot, ...]
     inputs: int
     constants: tuple[Tensor, ...]
     elements: int
@@ -84,13 +84,13 @@ class Recording(NamedTuple):
         values: dict[int, Any] = {-1: [fx.Proxy(graph.placeholder(f"x{i}"), tracer) for i in range(count)]}
 
         def fill(argument: Any) -> Any:
-            if isinstance(argument, _Slot):
+            if isinstance(argument, Slot):
                 return values[argument.source][argument.part].node
             return [fill(part) for part in argument] if isinstance(argument, tuple) else argument
 
         for index, (operator, args, kwargs, many) in enumerate(self.steps):
             arguments = tuple(fill(args)), {k: fill(v) for k, v in kwargs}
-            if operator.overloadpacket in _METHODS and isinstance(args[0], _Slot):
+            if operator.overloadpacket in _METHODS and isinstance(args[0], Slot):
                 node = graph.call_method(operator.overloadpacket.__name__, *arguments)
             else:
                 node = graph.call_function(operator, *arguments)
@@ -215,7 +215,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     with _ExportWatch(recorder), recorder:
         results = function(*inputs)
 
-    slots = {_View.of(t): _Slot(-1, index) for index, t in enumerate(inputs)}
+    slots = {_View.of(t): Slot(-1, index) for index, t in enumerate(inputs)}
     live = {view.storage for view in slots} | recorder.rewritten
     constants: list[Tensor] = []
 
@@ -225,7 +225,7 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
         if argument not in slots:
             if argument.storage in live:
                 raise Untraceable("it writes into a tensor that outlives the call")
-            slots[argument] = _Slot(-1, len(inputs) + len(constants))
+            slots[argument] = Slot(-1, len(inputs) + len(constants))
             constants.append(_beside(recorder.tensors[argument].detach(), inputs[0]))
         return slots[argument]
 
@@ -238,16 +238,16 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             steps.append((call.operator, slot(call.args), kwargs, call.many))
             for part, view in enumerate(call.outputs):
                 if view:
-                    slots[view] = _Slot(len(steps) - 1, part)
+                    slots[view] = Slot(len(steps) - 1, part)
                     elements += 0 if view.storage in live else recorder.tensors[view].numel()
                     live.add(view.storage)
             scratch = call.outputs[0] if call.outputs else None
             if scratch and not call.dependent and scratch.storage in recorder.rewritten - adopted:
                 # A blank that is filled in later must be made from an input, or vmap would not batch it.
-                layout = _Slot(-1, 0), tuple(scratch.shape), scratch.stride
+                layout = Slot(-1, 0), tuple(scratch.shape), scratch.stride
                 steps.append((aten.new_empty_strided.default, layout, (("dtype", scratch.dtype),), False))
-                steps.append((aten.copy_.default, (_Slot(len(steps) - 1, 0), slots[scratch]), (), False))
-                slots[scratch] = _Slot(len(steps) - 1, 0)
+                steps.append((aten.copy_.default, (Slot(len(steps) - 1, 0), slots[scratch]), (), False))
+                slots[scratch] = Slot(len(steps) - 1, 0)
             adopted.update(view.storage for view in call.outputs if view)
     outputs = tuple(slot(_View.of(t)) for t in results)
     # The text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.

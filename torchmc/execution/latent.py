@@ -1,0 +1,34 @@
+"""The graph that ticks run on: the density seen through a bijection."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from torchmc.model.cache import Cache
+from torchmc.model.density import Density
+from torchmc.model.tracing import record, signature
+from torchmc.trees import leaves, refill, structure
+from torchmc_flows import Bijection, pull_back
+
+_LATENT: Cache[Density] = Cache()
+
+
+def latent_density(density: Density, geometry: Bijection, position: Tensor) -> Density:
+    """`density` pulled back through `geometry`, for batches shaped like `position`."""
+    if density.key is None:
+        return Density(lambda latent: pull_back(geometry.forward, density, latent)[1:])
+
+    def evaluate(latent: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        model = replace(density, constants=tensors[: len(density.constants)])
+        bijection = refill(geometry, tensors[len(density.constants) :])
+        return pull_back(bijection.forward, model, latent)[1:]
+
+    def build() -> Density:
+        recording = record(evaluate, [position, *inputs])
+        return Density.of(recording, recording.graph())
+
+    inputs = [t.contiguous() for t in (*density.constants, *leaves(geometry))]
+    key = density.key, structure(geometry), signature([position.contiguous(), *inputs])
+    cached = _LATENT.get(key, build)
+    return replace(cached, constants=(*inputs, *map(Tensor.contiguous, cached.constants)))
