@@ -232,7 +232,7 @@ class Pipeline:
         hardest[:, : self.layout.size] = self._ranks.gathered(
             run.collector.hardest(len(hardest) // self._ranks.size)
         )[:, : self.layout.size]
-        tuned = retune(run.tuned, hardest.view(slices, *position.shape), Allowance(progress))
+        tuned = retune(run.tuned, hardest.view(slices, *position.shape), run.cost, Allowance(progress))
         self._warmup_gradients += self.engine.evaluations - before
         successor = run
         if tuned is not None:

@@ -1,5 +1,6 @@
 """Bijections from a latent space, where a posterior is near standard normal, to its own space."""
 
+from torchmc_flows.basis import Basis
 from torchmc_flows.bijection import Bijection, Composed, Point, Target, pull_back, to_latent, to_model
 from torchmc_flows.iaf import IAF, Layer
 from torchmc_flows.linear import Linear
@@ -10,6 +11,7 @@ from torchmc_flows.warp import Warp
 
 __all__ = [
     "IAF",
+    "Basis",
     "Bijection",
     "Composed",
     "Layer",

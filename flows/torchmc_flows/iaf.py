@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributions import Transform, constraints
 
 from torchmc_flows._zuko import AutoregressiveTransform, ComposedTransform
+from torchmc_flows.basis import Basis
 from torchmc_flows.linear import Linear
 
 HEADS = 6
@@ -70,7 +71,8 @@ class Layer(NamedTuple):
     """One level of a hierarchy, within the first `w` coordinates.
 
     Coordinate `j` is shifted and scaled given coordinates `parents[:, j]`, which this layer leaves as
-    they are. `parents` is `[p, w]` and `weights` is `[1 + p, HEADS, w]`, so the cost is linear in `w`.
+    they are. `parents` is `[p, w]`, or `[p, 1]` if all share them, and `weights` is `[1 + p, HEADS, w]`.
+    The cost is linear in `w`.
     """
 
     parents: Tensor
@@ -100,20 +102,20 @@ class Layer(NamedTuple):
 
 
 class IAF(NamedTuple):
-    """Layers from the top of a hierarchy down, then the model's own order and units.
+    """Layers from the top of a hierarchy down, then the model's own order, units and axes.
 
     `places[i]` is where the model's coordinate `i` stands in the learned order.
     """
 
     layers: tuple[Layer, ...]
     places: Tensor
-    units: Linear
+    units: Linear | Basis
 
     def forward(self, latent: Tensor) -> tuple[Tensor, Tensor]:
         stack = ComposedTransform(*(layer.transform() for layer in self.layers))
         ordered, log_det = stack.call_and_ladj(latent)
-        position = torch.addcmul(self.units.shift, self.units.scale, ordered.index_select(-1, self.places))
-        return position, log_det + self.units.log_det
+        position, units_log_det = self.units.forward(ordered.index_select(-1, self.places))
+        return position, log_det + units_log_det
 
     def inverse(self, position: Tensor) -> tuple[Tensor, Tensor]:
         standard, log_det = self.units.inverse(position)

@@ -44,4 +44,4 @@ class Linear(NamedTuple):
         return self.stretched((position - self.shift) / self.scale, 1 / self.stretch), -self.log_det
 
     def stretched(self, vectors: Tensor, stretch: Tensor) -> Tensor:
-        return vectors + (vectors @ self.basis * (stretch - 1)) @ self.basis.T
+        return vectors + (vectors @ self.basis * (stretch - 1)) @ self.basis.T if len(stretch) else vectors

@@ -12,7 +12,7 @@ from torch import Tensor
 from torchmc.adaptation import conditionals
 from torchmc.adaptation.conditionals import PARENTS, Conditionals, Merits
 from torchmc.trees import each, placed
-from torchmc_flows import IAF, Composed, Layer, Linear, Point, Warp, to_latent
+from torchmc_flows import IAF, Basis, Composed, Layer, Linear, Point, Warp, to_latent
 
 _MOST_CANDIDATES = 256
 _MOST_ROUNDS = 7
@@ -29,9 +29,12 @@ class Level(NamedTuple):
 
 
 class Hierarchy(NamedTuple):
-    """Levels from the leaves up, over coordinates standardised by `units`; all in float64 on the host."""
+    """Levels from the leaves up, over coordinates standardised by `units`; all in float64 on the host.
 
-    units: Linear
+    Under a `Basis` there is one level, whose children all have the same parents.
+    """
+
+    units: Linear | Basis
     levels: tuple[Level, ...]
 
 
@@ -103,13 +106,28 @@ def _leaves(fit: Conditionals, merits: Merits, eligible: Tensor) -> Tensor:
     return leaves & ~(strong & leaves[fit.parents]).any(1)
 
 
+def _units(position: Tensor) -> Linear:
+    centre = position.median(0).values
+    spread = (position - centre).abs().median(0).values * 1.5
+    return Linear.diagonal(centre, torch.where(spread > 0, spread, 1))
+
+
+def rotated_hierarchy(points: Point, basis: Basis, scales: Tensor) -> Hierarchy:
+    """Along the axes of `basis`, the `scales` are the parents of every other coordinate."""
+    point = to_latent(basis, points)
+    units, size = _units(point.position), point.position.shape[1]
+    position, gradient = _by_coordinate(to_latent(units, point))
+    children = torch.ones(size, device="cpu").index_fill(0, scales, 0).nonzero().flatten()
+    fit = conditionals.unconditional(position[children], gradient[children], _slots(size))
+    fit.parents[:, : len(scales)], fit.used[:, : len(scales)] = scales, True
+    fit = conditionals.refine(position, gradient, children, fit, _POLISH)
+    return Hierarchy(basis.over(units), (Level(children, fit),))
+
+
 def learn_hierarchy(points: Point) -> Hierarchy:
     """Find the levels and their weights from model-space points `[n, d]`."""
-    size = points.position.shape[1]
-    centre = points.position.median(0).values
-    spread = (points.position - centre).abs().median(0).values * 1.5
-    units = Linear.diagonal(centre, torch.where(spread > 0, spread, 1))
-    point = to_latent(units, points)
+    units = _units(points.position)
+    point, centre, size = to_latent(units, points), units.shift, len(units.shift)
     fit = conditionals.unconditional(*_by_coordinate(point), _slots(size))
     merits = Merits(
         torch.zeros_like(centre), torch.zeros_like(fit.weights[:, 0, 1:]), torch.zeros_like(centre)
@@ -163,16 +181,16 @@ def _levels(fit: Conditionals, worth: Tensor, height: Tensor, widths: list[int])
 
 def refit_hierarchy(hierarchy: Hierarchy, points: Point) -> Hierarchy:
     """The same parents, with weights fitted to other points."""
-    point, levels = to_latent(hierarchy.units, points), []
+    point, levels = to_latent(hierarchy.units, points), list[Level]()
     for children, fit in hierarchy.levels:
+        point = _peel(point, levels[-1]) if levels else point
         levels.append(Level(children, conditionals.refine(*_by_coordinate(point), children, fit, _POLISH)))
-        point = _peel(point, levels[-1])
     return hierarchy._replace(levels=tuple(levels))
 
 
 def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
     """The hierarchy as an IAF, after a warp fitted to what it leaves of `points`."""
-    size = len(hierarchy.units.scale)
+    size = len(hierarchy.units.shift)
     height = torch.full((size,), -1, device="cpu")
     for number, level in enumerate(hierarchy.levels):
         height[level.children] = number
@@ -180,6 +198,8 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
     widths = layer_widths(size)
     layers = [_as_layer(level, places, width) for level, width in zip(hierarchy.levels, widths, strict=False)]
     layers += [Layer.identity(_slots(size), width, points.position) for width in widths[len(layers) : 1]]
+    if isinstance(hierarchy.units, Basis):
+        layers = [layers[0]._replace(parents=layers[0].parents[:, :1].clone())]
     iaf = IAF(tuple(reversed(layers)), places, hierarchy.units)
     warp: Warp = conditionals.fit_warp(*_by_coordinate(to_latent(iaf, points)), _POLISH)
     return placed(Composed(warp, iaf), like)
@@ -187,9 +207,11 @@ def build_flow(hierarchy: Hierarchy, points: Point, like: Tensor) -> Composed:
 
 def padded(iaf: IAF) -> IAF:
     """The same map with identity layers up to the greatest depth, so that one graph serves any hierarchy."""
+    if isinstance(iaf.units, Basis):
+        return iaf
     size = len(iaf.places)
     extra = [
-        Layer.identity(_slots(size), width, iaf.units.scale)
+        Layer.identity(_slots(size), width, iaf.units.shift)
         for width in layer_widths(size)[len(iaf.layers) :]
     ]
     return iaf._replace(layers=(*reversed(extra), *iaf.layers))
@@ -197,7 +219,7 @@ def padded(iaf: IAF) -> IAF:
 
 def busiest_parents(hierarchy: Hierarchy, most: int) -> Tensor:
     """The coordinates that most change their children's scales."""
-    pull = torch.zeros_like(hierarchy.units.scale)
+    pull = torch.zeros_like(hierarchy.units.shift)
     for _, fit in hierarchy.levels:
         pull.index_add_(0, fit.parents.flatten(), fit.weights[:, 0, 1:].square().flatten())
     return pull.topk(min(most, len(pull))).indices

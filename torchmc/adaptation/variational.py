@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchmc.adaptation.eigenbasis import SMALL, fit_eigenbasis
 from torchmc.adaptation.fisher import columns_for, fit_linear
 from torchmc.adaptation.hierarchy import (
     Hierarchy,
@@ -16,12 +17,13 @@ from torchmc.adaptation.hierarchy import (
     learn_hierarchy,
     padded,
     refit_hierarchy,
+    rotated_hierarchy,
 )
 from torchmc.adaptation.least_squares import robust_loss
 from torchmc.execution import capture
 from torchmc.execution.engine import Engine
 from torchmc.trees import each, leaves, on_host
-from torchmc_flows import Bijection, Composed, Linear, ModuleFlow, Point, Target, pull_back, to_latent
+from torchmc_flows import Basis, Bijection, Composed, Linear, ModuleFlow, Point, Target, pull_back, to_latent
 
 _ROUNDS = 3
 _DRAWS = 256
@@ -37,6 +39,9 @@ _IMPLAUSIBLE = 20.0
 _EXACT = 1e-8
 _GOOD = 0.05
 _POOR = 0.2
+_WELL_ROTATED = 0.4  # Of all coordinates together.
+_SPOILED = 3.0
+_OVERFITTING = 2.0  # A search for parents flatters the loss on the points that it saw.
 _RELEARNED = 64  # Up to this dimension, finding the hierarchy again is cheap.
 
 _ELBO_STEPS = 1000
@@ -47,17 +52,22 @@ _ELBO_RATE = 0.01
 class FittedFlow(NamedTuple):
     """`flow` over `linear`. A flow of our own is a warp and an IAF, built from `hierarchy`.
 
-    It ends with the map `tails`, if there is one.
+    It ends with the map `tails`, if there is one. `loss` is its divergence on the chains' points.
     """
 
     linear: Linear
     flow: Any
     hierarchy: Hierarchy | None = None
     tails: Any = None
+    loss: float = 0.0
 
     @property
     def geometry(self) -> Bijection:
         return Composed(self.linear, self.flow)
+
+    @property
+    def rotated(self) -> bool:
+        return self.hierarchy is not None and isinstance(self.hierarchy.units, Basis)
 
     def within(self, tails: Bijection | None) -> "FittedFlow":
         return self if tails is None else self._replace(flow=Composed(self.flow, tails), tails=tails)
@@ -69,7 +79,7 @@ def whiten(flow: Bijection, points: Point, hierarchy: Hierarchy | None = None) -
     origin = torch.zeros_like(latent.position[0, 0])
     identity = Linear.diagonal(origin, origin + 1, columns_for(len(origin)))
     linear = fit_linear(latent, torch.ones(len(latent.position), dtype=torch.float64, device="cpu"), identity)
-    return FittedFlow(linear, flow, hierarchy)
+    return FittedFlow(linear, flow, hierarchy, loss=float(divergence(linear, latent).sum()))
 
 
 def _plausible_draws(engine: Engine, target: Target, fit: FittedFlow, like: Tensor) -> Point:
@@ -116,20 +126,17 @@ def fit_flow(
         points, target = to_latent(tails, points), functools.partial(pull_back, tails.forward, target)
     pool = each(lambda t: t.flatten(0, 1), points)
 
-    def best_fit(old: Hierarchy | None, relearn: bool) -> FittedFlow:
-        data = on_host(pool)
-        hierarchies = ([refit_hierarchy(old, data)] if old else []) + (
-            [learn_hierarchy(data)] if relearn else []
-        )
-        fits = [whiten(build_flow(h, data, like), points, h) for h in hierarchies]
-        return (
-            fits[0]
-            if len(fits) == 1
-            else min(fits, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
-        )
+    def built(hierarchy: Hierarchy) -> FittedFlow:
+        return whiten(build_flow(hierarchy, on_host(pool), like), points, hierarchy)
 
-    fit = best_fit(previous, relearn=True)
-    before = math.inf
+    fits = [built(refit_hierarchy(previous, on_host(pool)))] if previous else []
+    if rotation := fit_eigenbasis(target, pool):
+        fits.append(built(rotated_hierarchy(on_host(pool), *rotation)))
+    # Levels within levels share no eigenvectors, and are better undone along the model's own axes.
+    if not (rotation and (like.shape[-1] > SMALL or fits[-1].loss < _WELL_ROTATED)):
+        fits.append(built(learn_hierarchy(on_host(pool))))
+    fit, before = min(fits, key=lambda fit: fit.loss * (1 if fit.rotated else _OVERFITTING)), math.inf
+    bearable = _SPOILED * (fit.loss + _WELL_ROTATED)
     for number in range(_ROUNDS):
         drawn = _plausible_draws(engine, target, fit, like)
         if not len(drawn.position):
@@ -138,8 +145,14 @@ def fit_flow(
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
         pool = each(lambda old, new: torch.cat([old[::2], new]), pool, drawn)
-        fit = best_fit(fit.hierarchy, relearn=number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED)
-        before = worst
+        assert fit.hierarchy is not None
+        extended = built(refit_hierarchy(fit.hierarchy, on_host(pool)))
+        if number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED and not fit.rotated:
+            relearned = built(learn_hierarchy(on_host(pool)))
+            extended = min(extended, relearned, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
+        if not extended.loss < bearable:  # Draws that no conditional can explain have taken the fit over.
+            break
+        fit, before = extended, worst
     if engine.compile is True:
         fit = fit._replace(flow=fit.flow._replace(outer=padded(fit.flow.outer)))
     return fit.within(tails)

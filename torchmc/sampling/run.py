@@ -72,10 +72,14 @@ class Run:
         return self.collector.columns(self.length)
 
     @property
+    def cost(self) -> float:
+        """The gradients for each effective draw, if the run keeps its course."""
+        return self.gradients * self.projected_transitions / max(1, self.collector.slowest) / self._ess_needed
+
+    @property
     def wants_retuning(self) -> bool:
         """Whether the run is on course to cost much more than warmup foresaw."""
-        projected = self.gradients * self.projected_transitions / max(1, self.collector.slowest)
-        foreseen = self.tuned.cost * self._ess_needed
+        projected, foreseen = self.cost * self._ess_needed, self.tuned.cost * self._ess_needed
         return (
             self.retunings > 0
             and not self.done

@@ -32,9 +32,12 @@ _FLOW_ATTEMPTS = 4
 _TAIL_ATTEMPTS = 6
 _FLOW_POINTS = 512
 _CLEAR_GAIN = 0.7  # A flow or a tree makes every tick dearer, and short windows are noisy.
+_ANY_GAIN = 0.9
+_SURPRISE = 1.5
 # In eager operations: a fit's overhead, and its work for each coordinate.
 _FLOW_FIT_WORK = 80_000
 _FLOW_COORDINATE_WORK = 4000
+_BASIS_ENTRIES = 20_000  # That a chain multiplies by, there and back, in one operation.
 _TREE_ELEMENTS = 2**17  # WALNUTS holds dozens of copies of the chains.
 _LONGEST_WINDOW = 4096
 _PARTING_TIMES = 3
@@ -69,15 +72,21 @@ def flow_slices(position: Tensor) -> int:
     return most_slices(position, math.ceil(_FLOW_POINTS / len(position)))
 
 
-def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance) -> Trial:
-    engine, position = best.chains.engine, best.chains.like
+def _fitted_flow(best: Trial, flow: FlowOption, seen: Point, allowance: Allowance) -> FittedFlow:
+    engine = best.chains.engine
     allowance.progress.warmup("fitting a flow", engine.evaluations)
-    seen = best.seen(flow_slices(position))
     if isinstance(flow, nn.Module):
         trained = fit_module(engine, flow, best.geometry)
-        fitted = FittedFlow(engine.led(lambda: whiten(trained, seen).linear), trained)
-    else:
-        fitted = engine.led(lambda: fit_flow(engine, seen, best.hierarchy, best.tails))
+        return FittedFlow(engine.led(lambda: whiten(trained, seen).linear), trained)
+    return engine.led(lambda: fit_flow(engine, seen, best.hierarchy, best.tails))
+
+
+def _flow_trial(best: Trial, flow: FlowOption, allowance: Allowance, forced: bool) -> Trial | None:
+    """None if the flow is no closer to the very points that it was fitted to."""
+    slices = flow_slices(best.chains.like)
+    fitted = _fitted_flow(best, flow, seen := best.seen(slices), allowance)
+    if not (forced or fitted.loss < _ANY_GAIN * best.loss(slices)):
+        return None
     return _lengthen(_trial_of(fitted, best.chains, seen), allowance, max(best.window, _FLOW_WINDOW))
 
 
@@ -103,7 +112,13 @@ def _choose_tails(linear: Trial, allowance: Allowance) -> tuple[Trial, str]:
 
 def _burden(trial: Trial) -> float:
     """The measured cost, tempered by the bend: a short window sees rare, costly visits only by luck."""
-    return (trial.cost * (0.3 + trial.bend)) ** 0.5
+    dearer = 1.0
+    if trial.fitted.rotated:  # In many dimensions, the dense basis is most of a tick.
+        like = trial.chains.like
+        dearer += (
+            like.numel() * like.shape[1] / _BASIS_ENTRIES / tick_work(trial.chains.latent, compiled=True)
+        )
+    return (trial.cost * (0.3 + trial.bend) * dearer) ** 0.5
 
 
 def _against_flow(trial: Trial, ess: float) -> str:
@@ -115,6 +130,8 @@ def _against_flow(trial: Trial, ess: float) -> str:
         return f"an effective draw takes only {trial.cost:.1f} gradients"
     if trial.bend < _NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
         return "the posterior is close to normal"
+    if trial.hierarchy and trial.loss(flow_slices(position)) < _SURPRISE * trial.promised:
+        return "the last one fits new points as well as its own"
     work = (
         trial.cost * ess / len(position) * tick_work(trial.chains.latent, trial.chains.engine.compile is True)
     )
@@ -127,7 +144,8 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: flo
     if flow is False:
         return linear, "none, as asked"
     if isinstance(flow, nn.Module):
-        return _flow_trial(linear, flow, allowance), "the given flow, fitted by the evidence lower bound"
+        given = _flow_trial(linear, flow, allowance, forced=True) or linear
+        return given, "the given flow, fitted by the evidence lower bound"
     # An unsettled window understates the cost, so it cannot rule a flow out.
     while flow == "auto" and (reason := _against_flow(linear, ess)):
         if linear.settled or linear.window >= _LONGEST_WINDOW // 2 or allowance.left <= 0:
@@ -138,7 +156,7 @@ def _choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: flo
         forced = flow is True and not attempt
         if allowance.left < FIRST_WINDOW and not forced:
             break
-        trial = _flow_trial(best, flow, allowance)
+        trial = _flow_trial(best, flow, allowance, forced) or best
         failures += _burden(trial) > _CLEAR_GAIN * _burden(best)
         if forced or _burden(trial) < _burden(best) * (_CLEAR_GAIN if best is linear else 1):
             best = trial
@@ -257,8 +275,8 @@ def warm_start(tuned: Tuned, allowance: Allowance) -> Tuned | None:
     return _frozen(trial, tuned.choices | {"warm start": why})
 
 
-def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | None:
-    """Fit a flow to `positions` `[time, chain, d]` where sampling went slowly; None if it fits no better."""
+def retune(tuned: Tuned, positions: Tensor, cost: float, allowance: Allowance) -> Tuned | None:
+    """Fit a flow to `positions` `[time, chain, d]` that a run of this `cost` met; None if no better."""
     chains = tuned.chains
     allowance.progress.warmup("fitting a flow", chains.engine.evaluations)
     points = chains.engine.led(lambda: chains.engine.evaluate(positions.flatten(0, 1), positions.shape[1]))
@@ -276,7 +294,7 @@ def retune(tuned: Tuned, positions: Tensor, allowance: Allowance) -> Tuned | Non
     trial = _trial_of(fitted, chains, seen)
     trial.advance(allowance, 2 * FIRST_WINDOW)
     _lengthen(trial, allowance, _LONGEST_WINDOW)
-    if trial.cost > 2 * max(_CHEAP, tuned.cost):
+    if trial.cost > max(2 * _CHEAP, 2 * tuned.cost, _CLEAR_GAIN * cost):
         return None
     why = f"IAF, fitted where a first run went slowly: {trial.cost:.1f} gradients per effective draw"
     return _frozen(trial, tuned.choices | {"flow": why})

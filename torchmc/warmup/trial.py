@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchmc.adaptation.fisher import Evidence, fit_linear
 from torchmc.adaptation.step_size import StepAdam
-from torchmc.adaptation.variational import FittedFlow
+from torchmc.adaptation.variational import FittedFlow, divergence
 from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, ess_alone, split
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
@@ -87,11 +87,12 @@ class Trial:
     """Chains under a fitted flow (if any) over a `linear` map that is refitted after each window.
 
     `cost` is the gradients that one effective draw of the slowest coordinate took in the last window.
+    `promised` is the flow's divergence on the points that it was fitted to.
     """
 
     def __init__(self, engine: Engine, kernel: Kernel, fitted: FittedFlow, seen: Point) -> None:
         """`seen` holds model-space points `[time, chain, d]`, and the chains start from the last."""
-        self.linear, self.flow, self.hierarchy, self.tails = fitted
+        self.linear, self.flow, self.hierarchy, self.tails, self.promised = fitted
         self._inner = seen if self.flow is None else to_latent(self.flow, seen)
         self.misfit = engine.led(lambda: misfit(to_latent(self.linear, self._inner)))
         step = engine.led(lambda: kernel.first_step(len(self.misfit), float(self.misfit.sum())))
@@ -105,16 +106,23 @@ class Trial:
 
     @property
     def fitted(self) -> FittedFlow:
-        return FittedFlow(self.linear, self.flow, self.hierarchy, self.tails)
+        return FittedFlow(self.linear, self.flow, self.hierarchy, self.tails, self.promised)
 
     @property
     def geometry(self) -> Bijection:
         return self.linear if self.flow is None else Composed(self.linear, self.flow)
 
+    def loss(self, slices: int) -> float:
+        """The divergence on the points of `seen(slices)`."""
+        return self.chains.engine.led(lambda: float(divergence(self.linear, self._thinned(slices)).sum()))
+
+    def _thinned(self, slices: int) -> Point:
+        stride = math.ceil(len(self._inner.position) / slices)
+        return each(lambda t: t[(len(t) - 1) % stride :: stride], self._inner)
+
     def seen(self, slices: int) -> Point:
         """At most `slices` snapshots of the last window, in model space, ending with its last."""
-        stride = math.ceil(len(self._inner.position) / slices)
-        inner = each(lambda t: t[(len(t) - 1) % stride :: stride], self._inner)
+        inner = self._thinned(slices)
         return inner if self.flow is None else to_model(self.flow, inner)
 
     def advance(self, allowance: Allowance, ticks: int = 0) -> None:
