@@ -4,12 +4,27 @@ from torch.autograd.functional import jacobian
 
 from tests.exact import FUNNEL, random_flow, random_linear
 from torchmc.adaptation.hierarchy import padded
-from torchmc_flows import Composed, Warp, pull_back, to_latent, to_model
+from torchmc_flows import IAF, Basis, Composed, Layer, Linear, Warp, pull_back, to_latent, to_model
+
+
+def random_rotated(size, generator):
+    """An IAF whose one layer shares its parent, under a basis."""
+    noise = torch.randn(size + 13, size, generator=generator, dtype=torch.float64) / 4
+    vectors = torch.eye(size) + noise[13:]
+    basis = Basis(noise[0], vectors, vectors.inverse(), vectors.slogdet().logabsdet)
+    layer = Layer(torch.tensor([[size - 1]]), noise[1:13, 1:].reshape(2, 6, -1))
+    return IAF((layer,), torch.arange(size), basis.over(Linear.diagonal(noise[1], noise[2].exp())))
 
 
 def maps(size, generator):
     flow = random_flow(size, generator, spread=0.2)
-    return [random_linear(size, generator, 1.0), flow.outer.inner, flow.outer.outer, flow]
+    return [
+        random_linear(size, generator, 1.0),
+        flow.outer.inner,
+        flow.outer.outer,
+        flow,
+        random_rotated(size, generator),
+    ]
 
 
 @pytest.mark.parametrize("seed", range(5))

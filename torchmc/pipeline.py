@@ -30,9 +30,10 @@ from torchmc.sampling.memory import (
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection
 from torchmc.trees import each
+from torchmc.warmup.choices import flow_slices
 from torchmc.warmup.explore import explore
 from torchmc.warmup.follower import Follower
-from torchmc.warmup.plan import Tuned, flow_slices, multiplied, retune, warm_start, warm_up
+from torchmc.warmup.plan import Tuned, multiplied, retune, warm_start, warm_up
 from torchmc.warmup.snapshot import restore_tuned, snapshot_tuned
 from torchmc.warmup.window import Allowance
 from torchmc_flows import Point, smooth_iaf

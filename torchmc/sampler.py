@@ -17,7 +17,7 @@ from torchmc.progress import Progress
 from torchmc.results.result import Result
 from torchmc.results.storage import stamp, unstamp
 from torchmc.sampling.conclusion import announced
-from torchmc.warmup.plan import FlowOption
+from torchmc.warmup.choices import FlowOption
 
 
 class Sampler:

@@ -61,7 +61,7 @@ def _coupling(target: Target, at: Tensor, widths: Tensor, block: Tensor) -> Tens
 def fit_eigenbasis(target: Target, points: Point) -> tuple[Basis, Tensor] | None:
     """The basis and the scales, on the host, from `points` `[n, d]`; None if the model's own axes will do."""
     position, size = points.position, points.position.shape[1]
-    if size > _LARGEST or not len(scales := _scales(target, points)):
+    if not 3 <= size <= _LARGEST or not len(scales := _scales(target, points)):
         return None
     block = torch.ones_like(position[0]).index_fill(0, scales, 0).nonzero().flatten()
     centre, widths = position.mean(0), _NUDGE / points.gradient.abs().median(0).values

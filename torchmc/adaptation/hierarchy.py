@@ -158,10 +158,8 @@ def learn_hierarchy(points: Point) -> Hierarchy:
         found = conditionals.refine(position, gradient, children, each(lambda t: t[leaves], fit), _POLISH)  # noqa: B023
         fit.weights[children] = found.weights
         point, active = _peel(point, Level(children, found)), active & ~leaves
-        parents, above = (
-            found.parents[found.used],
-            (height[children, None] + 1).expand_as(found.used)[found.used],
-        )
+        parents = found.parents[found.used]
+        above = (height[children, None] + 1).expand_as(found.used)[found.used]
         height.scatter_reduce_(0, parents, above, "amax")
         stale = active & (fit.used & ~active[fit.parents]).any(1)
         stale[parents] = True

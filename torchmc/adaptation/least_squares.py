@@ -84,11 +84,8 @@ def _descend(problems: Problems, weights: Tensor, iterations: int) -> tuple[Tens
     best, least, active = weights.clone(), loss.clone(), torch.arange(len(loss), device=loss.device)
     for _ in range(iterations):
         if moving.sum() < _DROPPING_SHARE * len(moving):
-            problems, kept = (
-                problems.subset(moving),
-                (active, weights, loss, residual, damping, features, moving),
-            )
-            slopes = slopes[:, moving]
+            problems, slopes = problems.subset(moving), slopes[:, moving]
+            kept = active, weights, loss, residual, damping, features, moving
             active, weights, loss, residual, damping, features, moving = (t[moving] for t in kept)
         if not len(moving):
             break

@@ -69,6 +69,10 @@ class FittedFlow(NamedTuple):
     def rotated(self) -> bool:
         return self.hierarchy is not None and isinstance(self.hierarchy.units, Basis)
 
+    @property
+    def name(self) -> str:
+        return "IAF in an eigenbasis" if self.rotated else "IAF"
+
     def within(self, tails: Bijection | None) -> "FittedFlow":
         return self if tails is None else self._replace(flow=Composed(self.flow, tails), tails=tails)
 

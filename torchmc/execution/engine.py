@@ -110,11 +110,8 @@ class Engine:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.generator.set_state(state["generator"].cpu())
-        self.evaluations, self._ticks, self._promoted = (
-            state["evaluations"],
-            Counter(state["ticks"]),
-            set(state["promoted"]),
-        )
+        self.evaluations = state["evaluations"]
+        self._ticks, self._promoted = Counter(state["ticks"]), set(state["promoted"])
 
     def require_one_model(self, check: Point, evaluations: int, *settings: Any) -> None:
         """Begin the count with the checks so far, and refuse ranks that differ in density or settings."""
@@ -216,7 +213,7 @@ class Engine:
             return captured
         if compiled:
             return partial(in_place, compiled)
-        if noise.normal.is_cpu and ticks >= _TRANSCRIBED_TICKS:
+        if noise.normal.device.type == "cpu" and ticks >= _TRANSCRIBED_TICKS:
             with torch.inference_mode(False), torch.no_grad():
                 return transcribed(*job) or plain
         return plain
@@ -230,7 +227,7 @@ class Engine:
         if self.compile == "auto" and name not in self._promoted:
             operations = _KERNEL_OPERATIONS + latent.operations
             cost = _OPERATION_COMPILATION * operations + (0 if self._promoted else _COMPILER_START)
-            spared = (1 - _TRANSCRIBED_OPERATION) * operations if noise.normal.is_cpu else 0
+            spared = (1 - _TRANSCRIBED_OPERATION) * operations if noise.normal.device.type == "cpu" else 0
             if ticks * (tick_work(latent) - spared - tick_work(latent, True)) < cost:
                 return None
         try:

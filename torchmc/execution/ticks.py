@@ -16,7 +16,6 @@ from torchmc.execution.transcript import is_small, transcribe
 from torchmc.kernels import Kernel, Noise, Tuning
 from torchmc.model.cache import Cache
 from torchmc.model.density import Density, matching, most
-from torchmc.model.tracing import Untraceable
 from torchmc.trees import each, leaves, refill
 
 _INDUCTOR_OPTIONS = {
@@ -117,10 +116,10 @@ def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) 
     def build() -> Runner | None:
         try:
             bind = transcribe(tick, leaves(each(owned, (noise, inputs))), len(leaves((noise, inputs.state))))
-        except Untraceable:
+            runner = partial(_from_transcript, bind)
+            return runner if _faithful(runner, kernel, density, noise, inputs) else None
+        except Exception:  # If the fault is the tick's own, the eager tick will raise it.
             return None
-        runner = partial(_from_transcript, bind)
-        return runner if _faithful(runner, kernel, density, noise, inputs) else None
 
     return _TRANSCRIBED.get((kernel, density.key, inputs.tuning.step.shape), build)
 

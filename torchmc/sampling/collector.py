@@ -130,10 +130,8 @@ class Collector:
     def restore(self, state: dict[str, Any]) -> None:
         self.thin, self.skip = state["thin"], state["skip"]
         self.store.pages = [page.to(self.store.like) for page in state["pages"]]
-        self._totals, self.transitions = (
-            state["totals"].to(self._totals),
-            state["transitions"].to(self.transitions),
-        )
+        self._totals = state["totals"].to(self._totals)
+        self.transitions = state["transitions"].to(self.transitions)
         self.slowest, self.fastest = self._extremes(self.transitions)
 
     def _extremes(self, counts: Tensor) -> tuple[int, int]:

@@ -43,13 +43,8 @@ def problems(run: Run) -> list[str]:
     """Why the draws of a finished run cannot be trusted, a sentence for each cause."""
     if run.length < 2 * FEWEST_DRAWS:
         return _too_short(run)
-    selection, monitor, pages, notes = (
-        run.selection,
-        run.monitor,
-        run.columns,
-        run.collector.notes(run.length),
-    )
-    ranks = run.tuned.chains.engine.ranks
+    selection, monitor, ranks = run.selection, run.monitor, run.tuned.chains.engine.ranks
+    pages, notes = run.columns, run.collector.notes(run.length)
     sizes = torch.stack([page.abs().amax((0, 1)) for page in pages]).amax(0)
     if overflowing := selection.overflowing(ranks.reduced(sizes, "MAX")):
         return [verdict.overflow(name) for name in overflowing]

@@ -47,13 +47,14 @@ class Run:
         self.monitor = Monitor(request.ess, superchains, tuned.chains.engine.ranks.by_coordinate)
         # Warmup's estimate is noisy and takes the worst of many, so the first look comes early.
         settling = 0 if superchains else draws_for_rhat(max(1, 0.7 * time), len(position), selection.width)
-        first_look = min(max(0.7 * request.ess * time / len(position), settling), affordable)
-        self.planned = request.draws or max(FEWEST_DRAWS, math.ceil(first_look / thin))
-        self.projected_transitions = float((self.planned + skip) * thin)
-        if time > _SLOW_TIME and not request.draws:
-            # A look costs little beside such draws, and if few columns are slow, R-hat passes sooner.
-            sooner = max(0.7 * request.ess * time / len(position), _SOONER * settling)
-            self.planned = min(self.planned, max(FEWEST_DRAWS, math.ceil(sooner / thin)))
+
+        def draws_for(transitions: float) -> int:
+            transitions = min(max(0.7 * request.ess * time / len(position), transitions), affordable)
+            return request.draws or max(FEWEST_DRAWS, math.ceil(transitions / thin))
+
+        self.projected_transitions = float((draws_for(settling) + skip) * thin)
+        # A look costs little beside slow draws, and if few columns are slow, R-hat passes sooner.
+        self.planned = draws_for(settling * (_SOONER if time > _SLOW_TIME else 1))
         self._ess_needed = max(request.ess, ESS_PER_CHAIN * len(position))
         self.ticks = self.retunings = self.patience = 0
         self.done = False

@@ -27,9 +27,9 @@ class Atlas(NamedTuple):
     def log_density(self, position: Tensor) -> Tensor:
         return self.log_terms(position).logsumexp(-1)
 
-    def log_ratio(self, point: Point) -> Tensor:
+    def log_ratio(self, point: Point, log_q: Tensor | None = None) -> Tensor:
         """Of the posterior to `q`; minus infinity where the posterior has no density or gradient."""
-        ratio = point.log_density - self.log_density(point.position)
+        ratio = point.log_density - (self.log_density(point.position) if log_q is None else log_q)
         # Where squares are about to overflow, `q` can vanish before the posterior does.
         sound = (point.position.abs() < torch.finfo(ratio.dtype).max ** _REACH) & point.gradient.isfinite()
         return ratio.where((ratio < math.inf) & sound.all(-1), -math.inf)

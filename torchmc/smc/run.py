@@ -142,15 +142,10 @@ def sample_smc(
         constraints: By default the supports of `start`, except a `Uniform`'s.
     """
     forms = options.switch("batched", batched), options.switch("with_gradient", with_gradient)
-    log_prob, shown, source = (
-        options.log_prob(log_prob),
-        options.switch("progress", progress),
-        Start(start, constraints),
-    )
-    particles, ranks = (
-        options.count("particles", particles, 128) or 4096,
-        Ranks(options.group(group), source.device),
-    )
+    log_prob, shown = options.log_prob(log_prob), options.switch("progress", progress)
+    particles = options.count("particles", particles, 128) or 4096
+    source = Start(start, constraints)
+    ranks = Ranks(options.group(group), source.device)
     generator, islands = ranks.generator(options.seed(seed)), _islands(particles, ranks.size)
     with full_precision(source.device), closing(Progress(shown and not ranks.rank)) as bar:
         layout, cloud = source.layout_and_draws(_CLOUD, generator.initial_seed() ^ 1)
@@ -162,9 +157,8 @@ def sample_smc(
         apart = branches(model, check.position[0]) if engine.density.key else None
         found = engine.led(lambda: Search(engine, apart, cloud, particles, bar).run())
         searching, size = engine.evaluations, math.ceil(particles / islands)
-        population = Population(engine, found.atlas, islands // ranks.size, size, _MOST_MOVES).begin(
-            cloud.shape[1]
-        )
+        population = Population(engine, found.atlas, islands // ranks.size, size, _MOST_MOVES)
+        population.begin(cloud.shape[1])
         while population.power < 1 and population.stages < _MOST_STAGES:
             population.advance(_KEPT)
             bar.count(f"tempering at {population.power:.2g}", engine.evaluations)

@@ -72,9 +72,8 @@ class Search:
                 climb(self._evaluate, _rows(starts, is_finite(starts)), self._unit, _ITERATIONS)
             )
             log_mass = self._scales.atlas.log_mass
-            if crowded or (
-                complete := number > 0 and not (log_mass[known:] > log_mass.max() - _WEIGHTY).any()
-            ):
+            complete = not (crowded or number == 0 or (log_mass[known:] > log_mass.max() - _WEIGHTY).any())
+            if crowded or complete:
                 break
             starts = joined(self._suspects(), self._evaluate(self._spread(self._climbs)))
         modes = self._scales.atlas.log_mass
@@ -124,10 +123,8 @@ class Search:
         ) / self._climbs
         point = evaluate(torch.cat([self._sample(starts.position, self._climbs), lots[:, None]], 1))
         unit = torch.nn.functional.pad(self._unit, (0, 1))
-        ends = climb(evaluate, _rows(point, is_finite(point)), unit, _BRANCH_ITERATIONS).point.position[
-            :, :-1
-        ]
-        return [self._evaluate(ends)] if len(ends) else []
+        ends = climb(evaluate, _rows(point, is_finite(point)), unit, _BRANCH_ITERATIONS).point.position
+        return [self._evaluate(ends[:, :-1])] if len(ends) else []
 
     def _spread(self, count: int) -> Tensor:
         """Starts at all scales, and of few degrees of freedom.
@@ -157,7 +154,7 @@ class Search:
         def best_of(count: int) -> Point:
             probes = self._evaluate(self._spread(count))
             known = atlas.log_density(probes.position)
-            excess = atlas.log_ratio(probes) / (1 + (known.max() - known).abs())
+            excess = atlas.log_ratio(probes, known) / (1 + (known.max() - known).abs())
             return _rows(probes, excess.nan_to_num(-math.inf, -math.inf, -math.inf).topk(share).indices)
 
         def deflated(position: Tensor) -> Point:

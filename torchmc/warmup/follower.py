@@ -83,11 +83,8 @@ class Follower:
             points = Point(_at_last_centre(position, count), log_density, _at_last_centre(gradient, count))
             discount = torch.arange(1, len(position) + 1, dtype=torch.float64, device="cpu")
             fit: Any = fit_each if apart else fit_linear
-            point, linear, self._recent = (
-                chains.point,
-                engine.led(lambda: fit(points, discount, linear, apart=False)),
-                [],
-            )
+            linear = engine.led(lambda: fit(points, discount, linear, apart=False))
+            point, self._recent = chains.point, []
             chains.geometry = linear if flow is None else Composed(linear, flow)
             chains.start(point)
 

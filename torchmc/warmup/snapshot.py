@@ -14,7 +14,8 @@ from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC, WALNUTS, Kernel, Noise
 from torchmc.trees import each, leaves, refill
-from torchmc.warmup.plan import FlowOption, Tuned
+from torchmc.warmup.choices import FlowOption
+from torchmc.warmup.plan import Tuned
 from torchmc_flows import ModuleFlow, Point
 
 _MAPS = {name: getattr(torchmc_flows, name) for name in torchmc_flows.__all__}

@@ -104,6 +104,11 @@ class Trial:
         self.gradients_per_transition = 1.0
         self.settled = self.apart = False
 
+    @classmethod
+    def after(cls, chains: Chains, fitted: FittedFlow, seen: Point) -> "Trial":
+        """A trial of another geometry, with the engine and kernel of `chains`."""
+        return cls(chains.engine, chains.kernel, fitted, seen)
+
     @property
     def fitted(self) -> FittedFlow:
         return FittedFlow(self.linear, self.flow, self.hierarchy, self.tails, self.promised)
@@ -124,6 +129,12 @@ class Trial:
         """At most `slices` snapshots of the last window, in model space, ending with its last."""
         inner = self._thinned(slices)
         return inner if self.flow is None else to_model(self.flow, inner)
+
+    def lengthen(self, allowance: Allowance, window: int) -> "Trial":
+        """Run ever longer windows until it has settled, or one has reached `window` ticks."""
+        while not self.settled and self.window < window and allowance.left > 0:
+            self.advance(allowance)
+        return self
 
     def advance(self, allowance: Allowance, ticks: int = 0) -> None:
         """Run a window, by default twice as long as the last, and retune from it."""
