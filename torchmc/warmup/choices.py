@@ -130,7 +130,8 @@ def choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: floa
         forced = flow is True and not attempt
         if allowance.left < FIRST_WINDOW and not forced:
             break
-        trial = _flow_trial(best, flow, allowance, forced) or best
+        if (trial := _flow_trial(best, flow, allowance, forced)) is None:
+            break
         failures += _burden(trial) > CLEAR_GAIN * _burden(best)
         if forced or _burden(trial) < _burden(best) * (CLEAR_GAIN if best is linear else 1):
             best = trial
