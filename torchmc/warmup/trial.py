@@ -26,7 +26,8 @@ _SETTLED_TIMES = 6  # Autocorrelation times in a window.
 _SETTLED_STEP_CHANGE = 0.2
 _APART_WINDOW = 512
 _APART_ESS, _ALONE_ESS = 2.0, 12.0  # Of a chain: in the pool, and by itself.
-_DIFFUSIVE_COST = 30.0
+_REFINED_RATE, _RETRY_WEIGHT, _MOST_CAUTION = 0.2, 5.0, 0.65
+_DIFFUSIVE_COST = 10.0
 _LONGEST_COHERENCE = 3.0  # In crossing times.
 
 
@@ -98,7 +99,7 @@ class Trial:
         step = engine.led(lambda: kernel.first_step(len(self.misfit), float(self.misfit.sum())))
         self.chains = Chains(engine, kernel, self.geometry, step, 1.0).start(each(lambda t: t[-1], seen))
         self.evidence = Evidence()
-        self.adam = StepAdam()
+        self.adam, self._refined = StepAdam(), 0.0
         self.window = self.restarts = 0
         self.cost = self.bend = math.inf
         self.gradients_per_transition = 1.0
@@ -143,10 +144,13 @@ class Trial:
         steps, transitions = [], []
 
         def observe(report: Report) -> None:
-            sums = torch.stack([report.finished.sum(), report.tried.sum(), report.acceptance.sum()])
-            finished, tried, acceptance = chains.engine.ranks.reduced(sums).tolist()
+            sums = torch.stack([report.finished, report.tried, report.acceptance, report.refined]).sum((1, 2))
+            finished, tried, acceptance, refined = chains.engine.ranks.reduced(sums).tolist()
             if tried and chains.kernel.uses_step:
+                self._refined += (refined / tried - self._refined) * _REFINED_RATE
                 goal = chains.kernel.acceptance_goal(chains.step, chains.coherence)
+                # Retries mean a stiff region, in which a step that suits the bulk holds chains for long.
+                goal += min(_RETRY_WEIGHT * self._refined, _MOST_CAUTION * (1 - goal))
                 step = self.adam.update(chains.step, acceptance / tried, goal)
                 chains.step = min(step, chains.kernel.longest_step)
             steps.append(chains.step)
