@@ -182,7 +182,7 @@ def test_batched_densities_traceable_or_not():
         return dist.HalfNormal(1.0).log_prob(x[:, 0]) - x[:, 1].square() / 2
 
     assert_moments(sample(lambda x: -x.square().sum(1) / 2, torch.zeros(3), batched=True).draws, 0, 1)
-    draws = sample(untraceable, torch.ones(2), batched=True, tune=100, draws=100, ess=20, chains=4).draws
+    draws = sample(untraceable, torch.ones(2), batched=True, tune=100, ess=20, chains=4).draws
     assert_mean(draws, [math.sqrt(2 / math.pi), 0])
 
 

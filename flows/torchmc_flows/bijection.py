@@ -50,17 +50,20 @@ def _chain(first: Direction, second: Direction, start: Tensor) -> tuple[Tensor, 
     return end, first_log_det + second_log_det
 
 
+def _differentiable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
 def pull_back(direction: Direction, target: Target, source: Tensor) -> Point:
     """Evaluate `target(T(y)) + log|det dT/dy|` and its gradient at `y = source`, for `T = direction`."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaf = (source.clone() if source.is_inference() else source.detach()).requires_grad_()
+        leaf = _differentiable(source).requires_grad_()
         image, log_det = direction(leaf)
         there = target(image.detach())
-        outputs, cotangents = [image], [there.gradient]
-        if log_det.requires_grad:
-            outputs.append(log_det)
-            cotangents.append(torch.ones_like(log_det))
-        (gradient,) = torch.autograd.grad(outputs, leaf, cotangents)
+        # Passing cotangents instead would make torch import SymPy, which takes longer than a small run.
+        (gradient,) = torch.autograd.grad(
+            (image * _differentiable(there.gradient)).sum() + log_det.sum(), leaf
+        )
     return Point(source, there.log_density + log_det.detach(), gradient)
 
 

@@ -48,7 +48,7 @@ class Problems(NamedTuple):
         with torch.enable_grad():
             heads = [head.requires_grad_() for head in self.heads(weights)]
             residual = self.residual(heads, self.position, self.gradient)
-            slopes = torch.autograd.grad(residual, heads, torch.ones_like(residual))
+            slopes = torch.autograd.grad(residual.sum(), heads)
         return residual.detach(), torch.stack(slopes)
 
     def subset(self, rows: slice | Tensor) -> "Problems":

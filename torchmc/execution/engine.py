@@ -59,6 +59,12 @@ def tick_work(density: Density, compiled: bool = False) -> float:
     return _KERNEL_OPERATIONS + density.operations + 2 * arithmetic
 
 
+def _spared_by_numpy(density: Density, noise: Noise) -> float:
+    """The work that a transcript saves a tick; zero if too little to hold all its temporaries for."""
+    spared = (1 - _TRANSCRIBED_OPERATION) * (_KERNEL_OPERATIONS + density.operations)
+    return spared if noise.normal.device.type == "cpu" and spared > tick_work(density) / 8 else 0
+
+
 class Block(NamedTuple):
     """Each tick's latest draws `[tick, chain, ...]`, and its reports `[tick, chain, field]`."""
 
@@ -213,7 +219,7 @@ class Engine:
             return captured
         if compiled:
             return partial(in_place, compiled)
-        if noise.normal.device.type == "cpu" and ticks >= _TRANSCRIBED_TICKS:
+        if ticks >= _TRANSCRIBED_TICKS and _spared_by_numpy(latent, noise):
             with torch.inference_mode(False), torch.no_grad():
                 return transcribed(*job) or plain
         return plain
@@ -225,10 +231,9 @@ class Engine:
         if not self.compile:
             return None
         if self.compile == "auto" and name not in self._promoted:
-            operations = _KERNEL_OPERATIONS + latent.operations
-            cost = _OPERATION_COMPILATION * operations + (0 if self._promoted else _COMPILER_START)
-            spared = (1 - _TRANSCRIBED_OPERATION) * operations if noise.normal.device.type == "cpu" else 0
-            if ticks * (tick_work(latent) - spared - tick_work(latent, True)) < cost:
+            cost = _OPERATION_COMPILATION * (_KERNEL_OPERATIONS + latent.operations)
+            gain = tick_work(latent) - _spared_by_numpy(latent, noise) - tick_work(latent, compiled=True)
+            if ticks * gain < cost + (0 if self._promoted else _COMPILER_START):
                 return None
         try:
             self._promoted.add(name)
