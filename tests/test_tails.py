@@ -14,10 +14,14 @@ from benchmarks.targets import load
 from tests.checks import SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_mean, assert_moments, sample, standard_normal
 
 
-@pytest.mark.parametrize("name", ["funnel", "funnel100", "two_level", "nested", "banana"])
-def test_default_options_get_both_tails(name):
+# With the last, the first flow looks cheap by missing a neck that only the second one's chains enter.
+RUNS = [*((name, 0) for name in ["funnel", "funnel100", "two_level", "nested", "banana"]), ("nested", 5)]
+
+
+@pytest.mark.parametrize(("name", "seed"), RUNS)
+def test_default_options_get_both_tails(name, seed):
     target = load(name)
-    result = study.run(target, ess=4000, seed=0)
+    result = study.run(target, ess=4000, seed=seed)
     shares = np.array(list(tail_shares(target, target.unconstrain(study.arrays(result))).values()))
     assert result.converged and result.choices["flow"].startswith("IAF")
     assert shares.min() >= 0.03 and shares.max() <= 0.075

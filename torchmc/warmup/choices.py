@@ -7,7 +7,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from torchmc.adaptation.heavy_tails import fit_tails
-from torchmc.adaptation.variational import FittedFlow, fit_flow, fit_module, whiten
+from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, fit_module, whiten
 from torchmc.execution.engine import tick_work
 from torchmc.kernels import WALNUTS
 from torchmc.warmup.trial import FIRST_WINDOW, Trial
@@ -117,6 +117,13 @@ def _ruled_out(trial: Trial, allowance: Allowance, ess: float) -> str:
     return reason
 
 
+def _exposes(trial: Trial, best: Trial) -> bool:
+    """Whether `trial` reached a region that `best` fits badly, so that `best` was cheap by missing it."""
+    slices = flow_slices(best.chains.like)
+    there = best.chains.engine.led(lambda: float(divergence(best.geometry, trial.seen(slices)).sum()))
+    return there > _SURPRISE * best.loss(slices)
+
+
 def choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: float) -> tuple[Trial, str]:
     if flow is False:
         return linear, "none, as asked"
@@ -132,8 +139,9 @@ def choose_flow(linear: Trial, flow: FlowOption, allowance: Allowance, ess: floa
             break
         if (trial := _flow_trial(best, flow, allowance, forced)) is None:
             break
-        failures += _burden(trial) > CLEAR_GAIN * _burden(best)
-        if forced or _burden(trial) < _burden(best) * (CLEAR_GAIN if best is linear else 1):
+        exposed = best is not linear and _exposes(trial, best)
+        failures += not exposed and _burden(trial) > CLEAR_GAIN * _burden(best)
+        if forced or exposed or _burden(trial) < _burden(best) * (CLEAR_GAIN if best is linear else 1):
             best = trial
         best.lengthen(allowance, 2 * best.window)
         if failures == 2 or (failures and best.settled) or _ruled_out(best, allowance, ess):
