@@ -33,6 +33,8 @@ class Decoder(nn.Module):
 
 def train(images, epochs, **options):
     decoder = Decoder()
+    # From a grey start, the latents would learn to supply the background, and leave the prior.
+    decoder.logits[-1].bias.data = images.mean(0).logit(1e-3)
     neutra = torchmc.NeuTra(nn.Sequential(nn.Linear(784, HIDDEN), nn.ELU()), HIDDEN, LATENT, **options)
     optimiser = torch.optim.Adam([*neutra.parameters(), *decoder.parameters()], 3e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, epochs)

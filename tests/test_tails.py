@@ -13,7 +13,6 @@ from benchmarks.measure import tail_shares
 from benchmarks.targets import load
 from tests.checks import SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_mean, assert_moments, sample, standard_normal
 
-
 # With the last, the first flow looks cheap by missing a neck that only the second one's chains enter.
 RUNS = [*((name, 0) for name in ["funnel", "funnel100", "two_level", "nested", "banana"]), ("nested", 5)]
 
