@@ -50,19 +50,20 @@ def _chain(first: Direction, second: Direction, start: Tensor) -> tuple[Tensor, 
     return end, first_log_det + second_log_det
 
 
-def _differentiable(tensor: Tensor) -> Tensor:
+def differentiable(tensor: Tensor) -> Tensor:
+    """The same values without their history, in a tensor that autograd may save."""
     return tensor.clone() if tensor.is_inference() else tensor.detach()
 
 
 def pull_back(direction: Direction, target: Target, source: Tensor) -> Point:
     """Evaluate `target(T(y)) + log|det dT/dy|` and its gradient at `y = source`, for `T = direction`."""
     with torch.inference_mode(False), torch.enable_grad():
-        leaf = _differentiable(source).requires_grad_()
+        leaf = differentiable(source).requires_grad_()
         image, log_det = direction(leaf)
         there = target(image.detach())
         # Passing cotangents instead would make torch import SymPy, which takes longer than a small run.
         (gradient,) = torch.autograd.grad(
-            (image * _differentiable(there.gradient)).sum() + log_det.sum(), leaf
+            (image * differentiable(there.gradient)).sum() + log_det.sum(), leaf
         )
     return Point(source, there.log_density + log_det.detach(), gradient)
 

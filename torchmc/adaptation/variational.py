@@ -129,16 +129,17 @@ def fit_flow(
     if tails is not None:
         points, target = to_latent(tails, points), functools.partial(pull_back, tails.forward, target)
     pool = each(lambda t: t.flatten(0, 1), points)
+    data = on_host(pool)
 
     def built(hierarchy: Hierarchy) -> FittedFlow:
-        return whiten(build_flow(hierarchy, on_host(pool), like), points, hierarchy)
+        return whiten(build_flow(hierarchy, data, like), points, hierarchy)
 
-    fits = [built(refit_hierarchy(previous, on_host(pool)))] if previous else []
+    fits = [built(refit_hierarchy(previous, data))] if previous else []
     if rotation := fit_eigenbasis(target, pool):
-        fits.append(built(rotated_hierarchy(on_host(pool), *rotation)))
+        fits.append(built(rotated_hierarchy(data, *rotation)))
     # Levels within levels share no eigenvectors, and are better undone along the model's own axes.
     if not (rotation and (like.shape[-1] > SMALL or fits[-1].loss < _WELL_ROTATED)):
-        fits.append(built(learn_hierarchy(on_host(pool))))
+        fits.append(built(learn_hierarchy(data)))
     fit, before = min(fits, key=lambda fit: fit.loss * (1 if fit.rotated else _OVERFITTING)), math.inf
     bearable = _SPOILED * (fit.loss + _WELL_ROTATED)
     for number in range(_ROUNDS):
@@ -149,10 +150,11 @@ def fit_flow(
         if not worst > (_GOOD if number else _EXACT) or (number > 1 and worst > 0.7 * before):
             break
         pool = each(lambda old, new: torch.cat([old[::2], new]), pool, drawn)
+        data = on_host(pool)
         assert fit.hierarchy is not None
-        extended = built(refit_hierarchy(fit.hierarchy, on_host(pool)))
+        extended = built(refit_hierarchy(fit.hierarchy, data))
         if number == 0 and worst > _POOR and like.shape[-1] <= _RELEARNED and not fit.rotated:
-            relearned = built(learn_hierarchy(on_host(pool)))
+            relearned = built(learn_hierarchy(data))
             extended = min(extended, relearned, key=lambda fit: float(divergence(fit.geometry, pool).sum()))
         if not extended.loss < bearable:  # Draws that no conditional can explain have taken the fit over.
             break

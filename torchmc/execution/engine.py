@@ -192,11 +192,8 @@ class Engine:
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, ticks: int, expected: int = 0
     ) -> tuple[Any, Block]:
         """Run `ticks` ticks, out of `expected` that this kernel and geometry still have to run."""
-        noises, inputs = (
-            self.noise(kernel, state.point.position, ticks),
-            Inputs(state, tuning, latent.constants),
-        )
-        name = f"{kernel} {latent.key}"
+        noises = self.noise(kernel, state.point.position, ticks)
+        inputs, name = Inputs(state, tuning, latent.constants), f"{kernel} {latent.key}"
         # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that has
         # already run for long is likely to run as long again.
         runner = self._runner(kernel, latent, noises[0], inputs, max(expected, self._ticks[name]))

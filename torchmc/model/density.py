@@ -19,6 +19,7 @@ from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
 from torchmc.model.tracing import Recording, Untraceable, record
 from torchmc.trees import joined
 from torchmc_flows import Point
+from torchmc_flows.bijection import differentiable
 
 _BATCHED: Cache[Callable[..., tuple[Tensor, ...]]] = Cache()
 _QUIET_LOCK = threading.RLock()
@@ -110,7 +111,7 @@ class Model(NamedTuple):
     def value_and_gradient(self, flat: Tensor) -> tuple[Tensor, Tensor]:
         """As `value`, with minus infinity if any distribution check or factorisation failed."""
         with torch.inference_mode(False), torch.enable_grad(), Guard() as guard:
-            leaf = (flat.clone() if flat.is_inference() else flat.detach()).requires_grad_()
+            leaf = differentiable(flat).requires_grad_()
             value = self.value(leaf)
             if value.requires_grad:
                 (gradient,) = torch.autograd.grad(value.sum(), leaf, materialize_grads=True)
