@@ -6,16 +6,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 import torchmc
 from benchmarks.targets import Target
-
-Job = TypeVar("Job")
-Outcome = TypeVar("Outcome")
 
 
 def parser(description: str | None, targets: Iterable[str] = ()) -> argparse.ArgumentParser:
@@ -32,7 +29,9 @@ def _prepare_worker() -> None:
     warnings.simplefilter("ignore", torchmc.ConvergenceWarning)  # Studies report `converged` themselves.
 
 
-def in_parallel(function: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int) -> Iterator[Outcome]:
+def in_parallel[Job, Outcome](
+    function: Callable[[Job], Outcome], jobs: Iterable[Job], workers: int
+) -> Iterator[Outcome]:
     with multiprocessing.get_context("spawn").Pool(workers, _prepare_worker) as pool:
         yield from pool.imap(function, jobs)
 

@@ -48,7 +48,7 @@ def workflows(group, folder):
     schools.save(folder / f"schools{rank}.pt")
     sampler = torchmc.Sampler(shifted, zeros, args=zeros, group=group, progress=False, seed=0)
     steps = [sampler.step(zeros + centre / 20) for centre in range(21)]
-    with patch("torchmc.adaptation.variational._ELBO_STEPS", 20):
+    with patch("torchmc.adaptation.elbo._ELBO_STEPS", 20):
         flow = zuko.flows.MAF(2, transforms=1, hidden_features=[8], activation=torch.nn.ELU)
         trained = torchmc.Sampler(standard_normal, zeros, flow=flow, group=group, progress=False, tune=200)
         trained.warmup()

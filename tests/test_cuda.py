@@ -90,7 +90,7 @@ def test_replayed_ticks_follow_new_tuning_maps_and_arguments(graphs):
 
 def test_a_flow_trains_in_a_graph(graphs, monkeypatch):
     device, replays = graphs
-    monkeypatch.setattr("torchmc.adaptation.variational._ELBO_STEPS", 300)
+    monkeypatch.setattr("torchmc.adaptation.elbo._ELBO_STEPS", 300)
 
     def banana(x):
         return standard_normal(x[0]) + standard_normal(x[1] - x[0] ** 2)

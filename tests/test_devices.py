@@ -60,7 +60,7 @@ def test_other_kernels(device, name):
 
 
 def test_a_zuko_flow(device, monkeypatch):
-    monkeypatch.setattr("torchmc.adaptation.variational._ELBO_STEPS", 30)
+    monkeypatch.setattr("torchmc.adaptation.elbo._ELBO_STEPS", 30)
     with torch.device("cpu"):
         flow = zuko.flows.MAF(2, transforms=1, hidden_features=[8], activation=nn.ELU)
     assert_moments(sample(standard_normal, torch.zeros(2, device=device), flow=flow).draws, 0, 1)

@@ -14,7 +14,7 @@ class Phase(NamedTuple):
     point: Point
     momentum: Tensor
 
-    def reversed(self) -> "Phase":
+    def reversed(self) -> Phase:
         return Phase(self.point, -self.momentum)
 
 

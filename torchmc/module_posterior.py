@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
-from torch.utils._pytree import tree_map_only
 
 from torchmc import options
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
 from torchmc.results.result import Result
 from torchmc.sampler import sample
+from torchmc.torch_private import tree_map_only
 
 Prior = Distribution | Callable[[dict[str, Tensor]], Distribution]
 

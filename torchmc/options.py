@@ -82,7 +82,7 @@ def request(
     ess = count("ess", ess) or (_LEAST_ESS if draws else _DEFAULT_ESS)
     wanted = max(ess, _DEFAULT_ESS, 50 * chains, (draws or 0) * chains)
     budget = count("max_gradients", max_gradients) or (_GRADIENTS_PER_DRAW + 10 * (thin or 0)) * wanted
-    return Request(ess, draws, budget, thin, names("keep", keep), _device("store_on", store_on))
+    return Request(ess, draws, budget, thin, names("keep", keep), device("store_on", store_on))
 
 
 def names(name: str, value: Any) -> list[str] | None:
@@ -94,10 +94,10 @@ def names(name: str, value: Any) -> list[str] | None:
     return sorted(set(entries))
 
 
-def _device(name: str, value: Any) -> torch.device | None:
+def device(name: str, value: Any) -> torch.device | None:
     try:
         return None if value is None else torch.empty(0, device=value).device
-    except (RuntimeError, TypeError, AssertionError, ImportError):
+    except RuntimeError, TypeError, AssertionError, ImportError:
         raise ValueError(f"{name} must be a device of this machine, such as 'cpu'; got {value!r}.") from None
 
 

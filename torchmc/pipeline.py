@@ -65,7 +65,7 @@ class Pipeline:
             self.layout = Layout(setup.init, setup.constraints)
             self._starts = None if setup.starts is None else self.layout.unconstrain(setup.starts)
         origin = self.layout.origin
-        self._ranks = ranks = Ranks(setup.group, origin.device)
+        self.ranks = ranks = Ranks(setup.group, origin.device)
         asked = setup.chains if self._starts is None else len(self._starts)
         if setup.chains not in (None, asked):
             raise ValueError(f"chains is {setup.chains}, but starts holds {asked}.")
@@ -76,13 +76,12 @@ class Pipeline:
         require_room_for_chains(origin, (asked or FEW_CHAINS) // ranks.size)
         self.model = Model(setup.log_prob, self.layout, setup.args, setup.batched, setup.with_gradient)
         generator = ranks.generator(setup.seed)
-        with full_precision(origin.device):
+        with full_precision(origin.device), ranks.together():
             self.check, evaluations = examine(self.model, self._starts, generator)
             self._density = self.model.density(self.check)
             self.engine = Engine(self._in_chunks(self._density), generator, setup.compile, ranks)
             self.chains = asked or ranks.agreed(default_chains(origin, self._density, ranks.size))
             self.engine.require_one_model(self.check, evaluations, self.chains, setup.tune)
-        self._superchains = _SUPERCHAINS if self.chains >= _MANY_CHAINS and self._starts is None else 0
         self._warmup_gradients = self.engine.evaluations
         self.tuned: Tuned | None = None
         self._follower = Follower(self.check.position[:1])
@@ -98,6 +97,10 @@ class Pipeline:
     @property
     def warm(self) -> bool:
         return self.tuned is not None
+
+    @property
+    def _superchains(self) -> int:
+        return _SUPERCHAINS if self.chains >= _MANY_CHAINS and self._starts is None else 0
 
     def renew(self, args: tuple[Any, ...]) -> None:
         """Record the model again, since its arguments, weights or closure may have changed."""
@@ -123,10 +126,14 @@ class Pipeline:
     def restore(self, state: dict[str, Any]) -> None:
         if "tuned" not in state:
             raise ValueError("This state is of a sampler with observations, but this sampler has none.")
-        like = self.layout.origin.expand(self.chains // self._ranks.size, -1)
+        own = self.chains // self.ranks.size
+        if state["tuned"] and self.setup.chains is self._starts is None:  # The default depends on the device.
+            own = len(state["tuned"]["state"][0])
+        like = self.layout.origin.expand(own, -1)
         self.tuned = state["tuned"] and restore_tuned(
             state["tuned"], self.engine, like, self.setup.kernel, self._flow
         )
+        self.chains = own * self.ranks.size
         self._follower.restore(state["follower"])
         self.engine.restore(state["engine"])
         self._warmup_gradients = state["warmup_gradients"]
@@ -151,7 +158,7 @@ class Pipeline:
         else:
             starts = engine.led(partial(given, self.model, engine.evaluate, self._starts))
         few = self._superchains and self.setup.tune is None
-        count = min(self.chains, _WARMUP_CHAINS * self._ranks.size) if few else self.chains
+        count = min(self.chains, _WARMUP_CHAINS * self.ranks.size) if few else self.chains
         starts = each(lambda t: t[torch.arange(count, device=t.device) % groups], starts)
         allowance = Allowance(progress, math.inf if self.setup.tune is None else self.setup.tune)
         explored = explore(engine, starts, allowance)
@@ -181,7 +188,7 @@ class Pipeline:
             "variables": [(variable.name, tuple(variable.shape)) for variable in layout.variables],
             "dtype": layout.origin.dtype,
             "chains": self.chains,
-            "ranks": self._ranks.size,
+            "ranks": self.ranks.size,
             "seed": self.setup.seed,
             "tune": self.setup.tune,
             "kernel": type(self.setup.kernel).__name__ if self.setup.kernel else "auto",
@@ -199,7 +206,7 @@ class Pipeline:
             texts,
             self.engine.density,
             self.check.position,
-            self._ranks,
+            self.ranks,
         )
 
     def _save(self, checkpoint: Checkpoint | None, run: Run | None, now: bool = False) -> None:
@@ -230,8 +237,8 @@ class Pipeline:
         before, position = self.engine.evaluations, run.tuned.chains.point.position
         slices = flow_slices(position)
         hardest = position.repeat(slices, 1)
-        hardest[:, : self.layout.size] = self._ranks.gathered(
-            run.collector.hardest(len(hardest) // self._ranks.size)
+        hardest[:, : self.layout.size] = self.ranks.gathered(
+            run.collector.hardest(len(hardest) // self.ranks.size)
         )[:, : self.layout.size]
         tuned = retune(run.tuned, hardest.view(slices, *position.shape), run.cost, Allowance(progress))
         self._warmup_gradients += self.engine.evaluations - before
@@ -244,17 +251,18 @@ class Pipeline:
 
     def run(self, progress: Progress, request: options.Request, checkpoint: Checkpoint | None) -> Result:
         selection, run = Selection(self.layout, request.keep), None
-        self._ranks.require_alike((request._replace(device=None), checkpoint is None))
-        own = self.chains // self._ranks.size
-        require_room_for_draws(selection, request, own)
+        own = self.chains // self.ranks.size
         try:
-            run = self._begin(progress, selection, request, checkpoint)
-            while not run.done:
-                run.advance(progress)
-                if run.wants_retuning:
-                    run = self._retuned(run, progress)
-                self._save(checkpoint, run, now=run.done)
-            problems = conclusion.problems(run)
+            with self.ranks.together():
+                self.ranks.require_alike((request._replace(device=None), checkpoint is None))
+                require_room_for_draws(selection, request, own)
+                run = self._begin(progress, selection, request, checkpoint)
+                while not run.done:
+                    run.advance(progress)
+                    if run.wants_retuning:
+                        run = self._retuned(run, progress)
+                    self._save(checkpoint, run, now=run.done)
+                problems = conclusion.problems(run)
         except KeyboardInterrupt:
             result = conclusion.interrupted(run, selection, own, self._spent(run), "Ctrl-C")
         except Exception as error:
@@ -266,7 +274,7 @@ class Pipeline:
         else:
             run.show(progress)
             result = conclusion.pack(run, problems, self._warmup_gradients)
-        result.group = self._ranks.group
+        result.group = self.ranks.group
         return result
 
     def _spent(self, run: Run | None) -> int:

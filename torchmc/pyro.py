@@ -13,11 +13,11 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import prune_subsample_sites, site_is_subsample
 from torch import Tensor
 from torch.distributions import constraints
-from torch.utils._pytree import tree_leaves
 
 from torchmc import options, sampler
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
 from torchmc.results.result import Result
+from torchmc.torch_private import tree_leaves
 
 _FREE = "_unconstrained"
 

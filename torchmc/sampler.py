@@ -77,7 +77,7 @@ class Sampler:
 
         `args`, if given, replace the model's.
         """
-        with self._working() as progress:
+        with self._working() as progress, self._core.ranks.together():
             self._core.renew(args)
             self._core.warm_up(progress)
 
@@ -86,7 +86,7 @@ class Sampler:
 
         Returns `[chain, ...]`, or `[chain, N, ...]` with observations.
         """
-        with self._working(shown=not self._core.warm) as progress:
+        with self._working(shown=not self._core.warm) as progress, self._core.ranks.together():
             self._core.renew(args)
             return self._core.layout.constrain(self._core.step(progress))[0]
 
@@ -104,7 +104,7 @@ class Sampler:
     ) -> Result:
         """Sample until `ess` effective draws, or for exactly `draws` draws a chain."""
         request = options.request(self._core.chains, ess, draws, max_gradients, thin, keep, store_on)
-        with self._working(shown=False):
+        with self._working(shown=False), self._core.ranks.together():
             self._core.renew(())
         return announced(self._run(request, checkpoint, checkpoint_every))
 

@@ -59,7 +59,7 @@ def _increment(typing_context, counter):
     return types.void(types.voidptr), generate
 
 
-def _compile_callback(target: Target) -> "numba.core.ccallback.CFunc":
+def _compile_callback(target: Target) -> numba.core.ccallback.CFunc:
     """Return a C function of the log density and gradient that counts its calls in its last argument."""
     dimension = target.dimension
     position = pt.tensor("position", dtype="float64", shape=(dimension,))

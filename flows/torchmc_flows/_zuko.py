@@ -1,11 +1,16 @@
 """zuko, imported without its side effect of switching distribution validation off."""
 
-from torch.distributions import Distribution
+import torch
+from torch.distributions import Distribution, Exponential
 
-_validating = Distribution._validate_args
+try:
+    Exponential(torch.tensor(-1.0, device="cpu"))
+    _validating = False
+except ValueError:
+    _validating = True
 
-from zuko.flows import MAF  # noqa: E402
-from zuko.transforms import AutoregressiveTransform, ComposedTransform  # noqa: E402
+from zuko.flows import MAF
+from zuko.transforms import AutoregressiveTransform, ComposedTransform
 
 Distribution.set_default_validate_args(_validating)
 

@@ -15,7 +15,7 @@ class Basis(NamedTuple):
     duals: Tensor
     log_det: Tensor
 
-    def over(self, inner: Linear) -> "Basis":
+    def over(self, inner: Linear) -> Basis:
         """One map for this after a diagonal `inner`."""
         vectors, duals = inner.scale[:, None] * self.vectors, self.duals / inner.scale
         return Basis(self.forward(inner.shift)[0], vectors, duals, self.log_det + inner.log_det)

@@ -79,7 +79,7 @@ class Layer(NamedTuple):
     weights: Tensor
 
     @classmethod
-    def identity(cls, parents: int, width: int, like: Tensor) -> "Layer":
+    def identity(cls, parents: int, width: int, like: Tensor) -> Layer:
         weights = like.new_zeros(1 + parents, HEADS, width)
         # Unequal factors, so that a fit can tell them apart.
         weights[0, [0, 2]] = like.new_tensor([[0.8], [0.2]]).log()

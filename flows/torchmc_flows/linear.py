@@ -21,18 +21,18 @@ class Linear(NamedTuple):
     log_det: Tensor
 
     @classmethod
-    def of(cls, shift: Tensor, scale: Tensor, basis: Tensor, stretch: Tensor) -> "Linear":
+    def of(cls, shift: Tensor, scale: Tensor, basis: Tensor, stretch: Tensor) -> Linear:
         return cls(shift, scale, basis.contiguous(), stretch, scale.log().sum() + stretch.log().sum())
 
     @classmethod
-    def diagonal(cls, shift: Tensor, scale: Tensor, columns: int = 0) -> "Linear":
+    def diagonal(cls, shift: Tensor, scale: Tensor, columns: int = 0) -> Linear:
         return cls.of(shift, scale, shift.new_zeros(len(shift), columns), shift.new_ones(columns))
 
     @property
     def rank(self) -> int:
         return int((self.stretch != 1).sum())
 
-    def trimmed(self) -> "Linear":
+    def trimmed(self) -> Linear:
         """The same map with fewer unused columns. Their count takes few values, as each needs a graph."""
         columns = 4 ** math.ceil(math.log2(max(self.rank, 4)) / 2)
         return self._replace(basis=self.basis[:, :columns].contiguous(), stretch=self.stretch[:columns])

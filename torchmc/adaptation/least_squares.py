@@ -51,7 +51,7 @@ class Problems(NamedTuple):
             slopes = torch.autograd.grad(residual.sum(), heads)
         return residual.detach(), torch.stack(slopes)
 
-    def subset(self, rows: slice | Tensor) -> "Problems":
+    def subset(self, rows: slice | Tensor) -> Problems:
         position, gradient, anchor = self.position[rows], self.gradient[rows], self.anchor[rows]
         return Problems(self.residual, position, gradient, self.features[:, rows], anchor, self.stiffness)
 

@@ -1,12 +1,11 @@
-"""Variational fits of a flow: by matching scores at its own draws, or by the evidence lower bound."""
+"""The variational fit of our own flow, which matches scores at the chains' points and at its own draws."""
 
-import copy
 import functools
 import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchmc.adaptation.eigenbasis import SMALL, fit_eigenbasis
 from torchmc.adaptation.fisher import columns_for, fit_linear
@@ -20,10 +19,9 @@ from torchmc.adaptation.hierarchy import (
     rotated_hierarchy,
 )
 from torchmc.adaptation.least_squares import robust_loss
-from torchmc.execution import capture
 from torchmc.execution.engine import Engine
-from torchmc.trees import each, leaves, on_host
-from torchmc_flows import Basis, Bijection, Composed, Linear, ModuleFlow, Point, Target, pull_back, to_latent
+from torchmc.trees import each, on_host
+from torchmc_flows import Basis, Bijection, Composed, Linear, Point, Target, pull_back, to_latent
 
 _ROUNDS = 3
 _DRAWS = 256
@@ -43,10 +41,6 @@ _WELL_ROTATED = 0.4  # Of all coordinates together.
 _SPOILED = 3.0
 _OVERFITTING = 2.0  # A search for parents flatters the loss on the points that it saw.
 _RELEARNED = 64  # Up to this dimension, finding the hierarchy again is cheap.
-
-_ELBO_STEPS = 1000
-_ELBO_DRAWS = 32
-_ELBO_RATE = 0.01
 
 
 class FittedFlow(NamedTuple):
@@ -73,7 +67,7 @@ class FittedFlow(NamedTuple):
     def name(self) -> str:
         return "IAF in an eigenbasis" if self.rotated else "IAF"
 
-    def within(self, tails: Bijection | None) -> "FittedFlow":
+    def within(self, tails: Bijection | None) -> FittedFlow:
         return self if tails is None else self._replace(flow=Composed(self.flow, tails), tails=tails)
 
 
@@ -162,51 +156,3 @@ def fit_flow(
     if engine.compile is True:
         fit = fit._replace(flow=fit.flow._replace(outer=padded(fit.flow.outer)))
     return fit.within(tails)
-
-
-def own_transform(flow: nn.Module, like: Tensor) -> nn.Module:
-    """A copy of a zuko flow's transform, so that the user's flow stays as it is."""
-    return copy.deepcopy(getattr(flow, "transform", flow)).to(like)
-
-
-def fit_module(engine: Engine, flow: nn.Module, outer: Bijection) -> Composed:
-    """Train a copy of a zuko flow, on top of `outer`, by the evidence lower bound."""
-    like, ranks = leaves(outer)[0], engine.ranks
-    transform = own_transform(flow, like).requires_grad_()
-    transform.load_state_dict(ranks.agreed(transform.state_dict()))
-    geometry = Composed(ModuleFlow(transform), outer)
-    # A minibatch is recorded anew for each step, and ranks must talk within one.
-    fixed = engine.density.key is not None and engine.minibatch is None and ranks.size == 1
-    captured = fixed and engine.captures and capture.available(like.device)
-    rate = like.new_tensor(_ELBO_RATE) if captured else _ELBO_RATE
-    optimiser = torch.optim.Adam(transform.parameters(), rate, fused=captured or None, capturable=captured)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _ELBO_STEPS)
-    noise = engine.normal(math.ceil(_ELBO_DRAWS / ranks.size), len(like), like=like)
-
-    def train() -> None:
-        with torch.enable_grad():
-            position, log_det = geometry.forward(noise)
-            density = engine.minibatch() if engine.minibatch else engine.density
-            score = density(position.detach()).gradient.nan_to_num(0, 0, 0)
-            optimiser.zero_grad()
-            (-(score * position).sum(-1) - log_det).mean().backward()
-        gradients = [parameter.grad for parameter in transform.parameters() if parameter.grad is not None]
-        if ranks.size > 1:
-            mean = ranks.reduced(nn.utils.parameters_to_vector(gradients)) / ranks.size
-            nn.utils.vector_to_parameters(mean, gradients)
-        nn.utils.clip_grad_norm_(transform.parameters(), 10.0)
-        optimiser.step()
-
-    step = train
-    if captured:
-        try:
-            step = capture.replayable(train, like.device)
-        except RuntimeError as cause:
-            capture.warn_of_failure("the flow's training without a CUDA graph, as capture", cause)
-    for _ in range(_ELBO_STEPS):
-        step()
-        schedule.step()
-        noise.copy_(engine.normal(*noise.shape, like=like))
-    engine.evaluations += _ELBO_STEPS * len(noise) * ranks.size
-    transform.requires_grad_(False)
-    return geometry

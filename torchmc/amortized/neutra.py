@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from torchmc import options
 from torchmc.adaptation.step_size import nudged
 from torchmc.amortized.annealing import PILOTS, anneal
 from torchmc.execution.mover import KERNEL, Mover, standard_log_density
 from torchmc.model.precision import full_precision
+from torchmc.torch_private import tree_map_only
 from torchmc_flows import Point, Target, pull_back, smooth_iaf
 
 LogJoint = Callable[[Tensor, Any], Tensor]

@@ -7,15 +7,13 @@ import functools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchmc.trees import joined
-
-Measures = TypeVar("Measures")
 
 # `by_coordinate`, or the same over the chains of all ranks.
 Across = Callable[..., Any]
@@ -25,7 +23,7 @@ _CHUNK_ELEMENTS = 2**16
 _THREADED_CHUNKS = 4
 
 
-def by_coordinate(measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
+def by_coordinate[Measures](measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
     """Apply `measure` to successive pages `[draw, chain, coordinate]`, in chunks that stay in the cache."""
     _, chains, size = pages[0].shape
     width = max(1, _CHUNK_ELEMENTS // max(1, sum(map(len, pages)) * chains))

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +12,6 @@ from torchmc.kernels import Noise
 from torchmc.model.density import PerformanceWarning, agree
 from torchmc.trees import each, leaves
 
-Outcome = TypeVar("Outcome")
-
 _REHEARSALS = 2
 
 
@@ -21,7 +19,7 @@ def available(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def replayable(job: Callable[[], Outcome], device: torch.device) -> Callable[[], Outcome]:
+def replayable[Outcome](job: Callable[[], Outcome], device: torch.device) -> Callable[[], Outcome]:
     """Run `job` a few times and capture it. A replay repeats its kernels on the same memory."""
     with torch.cuda.device(device):
         stream, strictness = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
@@ -37,7 +35,8 @@ def replayable(job: Callable[[], Outcome], device: torch.device) -> Callable[[],
             torch.cuda.set_sync_debug_mode(strictness)
             torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        # The default stream for captures is shared, and belongs to whichever GPU captured first.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outcome = job()
 
     def replay() -> Outcome:
@@ -64,9 +63,9 @@ class CapturedTick:
             raise RuntimeError("the replayed tick gives other values than the plain one")
 
     def __call__(self, inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
-        torch._foreach_copy_(leaves(self._inputs), leaves(inputs))
+        torch.foreach.copy_(leaves(self._inputs), leaves(inputs))
         rows = []
         for noise in noises:
-            torch._foreach_copy_(list(self._noise), list(noise))
+            torch.foreach.copy_(list(self._noise), list(noise))
             rows.append(self._replay().clone())
         return each(owned, self._inputs.state), torch.stack(rows)

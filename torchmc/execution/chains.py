@@ -22,7 +22,7 @@ class Chains:
     step: Any  # A number, or a tensor `[chain]`.
     coherence: float
 
-    def start(self, point: Point) -> "Chains":
+    def start(self, point: Point) -> Chains:
         """Begin new transitions from `point`, given in model space."""
         point = self.engine.ranks.own(point)
         self.bind(point)

@@ -1,7 +1,9 @@
 """Runs blocks of ticks. It owns the random stream, the gradient count and the choice to compile."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchmc.execution import capture
-from torchmc.execution.ranks import ALONE, Ranks, Value
+from torchmc.execution.ranks import ALONE, Ranks
 from torchmc.execution.ticks import (
     InPlace,
     Inputs,
@@ -115,7 +117,11 @@ class Engine:
         return counts | {"generator": self.generator.get_state()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.generator.set_state(state["generator"].cpu())
+        saved = state["generator"].cpu()
+        if len(saved) == len(self.generator.get_state()):
+            self.generator.set_state(saved)
+        else:  # Another kind of device has another kind of generator.
+            self.generator.manual_seed(zlib.crc32(saved.numpy().tobytes()))
         self.evaluations = state["evaluations"]
         self._ticks, self._promoted = Counter(state["ticks"]), set(state["promoted"])
 
@@ -127,7 +133,7 @@ class Engine:
             first = self.ranks.agreed(check)
             self.ranks.require_alike((), agree(self.density(first.position), first))
 
-    def led(self, job: Callable[[], Value]) -> Value:
+    def led[Value](self, job: Callable[[], Value]) -> Value:
         """The outcome of `job` on every rank, so that rounding cannot set the ranks on different courses.
 
         The first rank runs it as if alone, and the others take their shares of what it `evaluate`s.
@@ -140,14 +146,10 @@ class Engine:
             self.ranks, self._helpers = ALONE, ranks
             try:
                 message = job(), self.evaluations
-            except ValueError as refusal:
-                message = refusal
             finally:
                 self.ranks, self._helpers = ranks, ALONE
         while isinstance(message := ranks.agreed(message), _Errand):
             self._in_shares(ranks, *message)
-        if isinstance(message, ValueError):
-            raise message
         outcome, self.evaluations = message
         return outcome
 
@@ -160,13 +162,16 @@ class Engine:
     def batch_size(self, like: Tensor, least: int) -> int:
         return max(least, int(_BATCH_ELEMENTS * _speed(like) ** 0.5 / (1 + self.density.elements)))
 
-    def _in_shares(self, ranks: Ranks, position: Tensor, size: int) -> Point:
-        if ranks.size == 1:
-            return self.density.in_chunks(size)(position)
-        count = len(position)
-        rows = torch.arange(-(-count // ranks.size) * ranks.size, device=position.device) % count
-        found = ranks.gathered(self.density.in_chunks(size)(position[ranks.own(rows)])[1:])
-        return Point(position, *(t[:count] for t in found))
+    def _in_shares(self, ranks: Ranks, position: Tensor, size: int) -> Any:
+        density, count, found = self.density.in_chunks(size), len(position), None
+        if ranks.size > 1:
+            rows = torch.arange(-(-count // ranks.size) * ranks.size, device=position.device) % count
+            with suppress(Exception):
+                found = density(position[ranks.own(rows)])[1:]
+            if not ranks.any(found is None) and found:
+                return Point(position, *(t[:count] for t in ranks.gathered(found)))
+        # If a share failed, the first rank meets the error itself, where its caller may be ready for it.
+        return None if ranks.rank else density(position)
 
     def normal(self, *shape: int, like: Tensor) -> Tensor:
         # Single precision is several times faster to draw, and noise needs no more.
@@ -179,9 +184,8 @@ class Engine:
     def noise(self, kernel: Kernel, position: Tensor, ticks: int) -> list[Noise]:
         normals, uniforms = kernel.noise_sizes(position.shape[1])
         uniform = self.uniform(ticks, uniforms, len(position), like=position)
-        return list(
-            map(Noise, self.normal(ticks, len(position), normals, like=position).unbind(), uniform.unbind())
-        )
+        normal = self.normal(ticks, len(position), normals, like=position)
+        return list(map(Noise, normal.unbind(), uniform.unbind(), strict=True))
 
     @staticmethod
     def longest_block(kernel: Kernel, position: Tensor) -> int:

@@ -1,18 +1,27 @@
 """All that passes between the processes of a `torch.distributed` group. One rank alone sends nothing."""
 
 import io
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
-from torchmc.diagnostics.mixing import Measures, by_coordinate
-from torchmc.trees import Tree, each
-
-Value = TypeVar("Value")
+from torchmc.diagnostics.mixing import by_coordinate
+from torchmc.trees import each
 
 _SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+def _wire(group: Any, device: torch.device) -> torch.device:
+    """Where tensors are sent from. The host comes first: its timeouts raise, and NCCL's end the process."""
+    kinds = [entry.partition(":")[0] for entry in distributed.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    return (
+        device if device.type in kinds else torch.device(kinds[0], torch.accelerator.current_device_index())
+    )
 
 
 class Ranks:
@@ -24,8 +33,8 @@ class Ranks:
         group = group and self._live_group()
         self.size: int = 1 if group is None else group.size()
         self.rank: int = 0 if group is None else group.rank()
-        nccl = group is not None and distributed.get_backend(group) == "nccl"
-        self._wire = torch.device("cuda", torch.cuda.current_device()) if nccl else torch.device("cpu")
+        self._wire = torch.device("cpu") if group is None else _wire(group, self._device)
+        self._all_told: Exception | None = None
 
     def generator(self, seed: int | None) -> torch.Generator:
         """This rank's own random stream."""
@@ -34,11 +43,26 @@ class Ranks:
             generator.seed() if seed is None else (seed + self.rank * _SEED_STRIDE) % 2**64
         )
 
-    def own(self, tree: Tree, axis: int = 0) -> Tree:
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on one rank, it raises on all, and none is left waiting for that one."""
+        try:
+            yield
+        except Exception as error:
+            if error is not self._all_told:
+                with suppress(Exception):  # The first error is the one to report.
+                    self._roll_call(error)
+            raise
+        else:
+            self._roll_call()
+        finally:
+            self._all_told = None
+
+    def own[Tree](self, tree: Tree, axis: int = 0) -> Tree:
         """This rank's share of the chains on `axis`."""
         return tree if self.size == 1 else each(lambda t: t.tensor_split(self.size, axis)[self.rank], tree)
 
-    def gathered(self, tree: Tree, axis: int = 0) -> Tree:
+    def gathered[Tree](self, tree: Tree, axis: int = 0) -> Tree:
         """Undo `own`."""
 
         def gather(tensor: Tensor) -> Tensor:
@@ -59,7 +83,7 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else bool(self.reduced(torch.tensor(int(flag), device="cpu")))
 
-    def agreed(self, value: Value) -> Value:
+    def agreed[Value](self, value: Value) -> Value:
         """The first rank's value."""
         if self.size == 1:
             return value
@@ -75,7 +99,7 @@ class Ranks:
                 "of the data, since they share out the chains."
             )
 
-    def collected(self, value: Value) -> list[Value]:
+    def collected[Value](self, value: Value) -> list[Value]:
         """Every rank's value, on the first; elsewhere, nothing."""
         if self.size == 1:
             return [value]
@@ -83,7 +107,7 @@ class Ranks:
         self._call(distributed.gather_object, self._packed(value), box, group_dst=0)
         return [self._unpacked(part) for part in box or ()]
 
-    def dealt(self, values: list[Value]) -> Value:
+    def dealt[Value](self, values: list[Value]) -> Value:
         """Undo `collected`."""
         if self.size == 1:
             return values[0]
@@ -91,7 +115,7 @@ class Ranks:
         self._call(distributed.scatter_object_list, box, sent, group_src=0)
         return self._unpacked(box[0])
 
-    def by_coordinate(self, measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
+    def by_coordinate[Measures](self, measure: Callable[[Tensor], Measures], *pages: Tensor) -> Measures:
         """As `mixing.by_coordinate`, over all chains. Each rank trades its chains for some columns."""
         if self.size == 1:
             return by_coordinate(measure, *pages)
@@ -108,11 +132,30 @@ class Ranks:
             raise RuntimeError("The process group has been destroyed. Gather and sample before that.")
         return group
 
+    def _roll_call(self, error: Exception | None = None) -> None:
+        """Comes before every exchange, so that a rank that has failed can answer any of them."""
+        if self.size == 1:
+            return
+        first = torch.tensor(self.size if error is None else self.rank, device=self._wire)
+        self._exchange(distributed.all_reduce, first, distributed.ReduceOp.MIN)
+        if (failed := int(first)) == self.size:
+            return
+        # An exception itself may not survive pickling.
+        box = [isinstance(error, ValueError), f"Rank {failed} raised {type(error).__name__}: {error}"]
+        self._exchange(distributed.broadcast_object_list, box, group_src=failed, device=self._wire)
+        self._all_told = (ValueError if box[0] else RuntimeError)(box[1])
+        raise self._all_told
+
     def _call(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
+        self._roll_call()
+        self._exchange(collective, *args, **options)
+
+    def _exchange(self, collective: Callable[..., Any], *args: Any, **options: Any) -> None:
         group = self._live_group()
         try:
             collective(*args, group=group, **options)
         except RuntimeError as error:
+            self._all_told = error
             error.add_note(
                 f"Rank {self.rank} lost touch with another rank, which has died or stalled. If the run had a "
                 "checkpoint, start all ranks again to resume."

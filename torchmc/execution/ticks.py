@@ -16,6 +16,7 @@ from torchmc.execution.transcript import is_small, transcribe
 from torchmc.kernels import Kernel, Noise, Tuning
 from torchmc.model.cache import Cache
 from torchmc.model.density import Density, matching, most
+from torchmc.torch_private import inductor_compile
 from torchmc.trees import each, leaves, refill
 
 _INDUCTOR_OPTIONS = {
@@ -149,15 +150,11 @@ def compiled_tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs
     """Inductor's build of `in_place_tick`. Raises if it fails, or if it disagrees with the eager tick."""
 
     def build() -> InPlace:
-        from torch import _inductor  # These imports take a second that an eager run should not pay.
-        from torch.fx.experimental.proxy_tensor import make_fx
-
         with torch.inference_mode(False), torch.no_grad():
             example = each(owned, (noise, inputs))
-            decompositions: Any = {torch.ops.aten.mm.default: _small_product}
+            decompositions = {torch.ops.aten.mm.default: _small_product}
             tick = in_place_tick(kernel, density, *example)
-            graph = make_fx(tick, decompositions, "fake", _allow_non_fake_inputs=True)(*leaves(example))
-            compiled = _inductor.compile(graph, leaves(example), _INDUCTOR_OPTIONS)  # type: ignore[arg-type]
+            compiled = inductor_compile(tick, leaves(example), decompositions, _INDUCTOR_OPTIONS)
             if not _faithful(partial(in_place, compiled), kernel, density, *example):
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return compiled

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torchmc.execution.numpy_rules import NAMES, RULES
 from torchmc.model.tracing import Recording, Slot, Untraceable, record
+from torchmc.torch_private import UNSAFE_VIEW, mutates
 
 aten = torch.ops.aten
 # From these sizes, torch's threads pay, and NumPy's own would ignore `torch.set_num_threads`.
@@ -24,7 +25,7 @@ _SHAPED_LIKE = {
     for name in ["ones_like", "zeros_like", "full_like", "new_ones", "new_zeros", "new_full"]
 }
 # Strides are not those of the recording.
-_ANY_STRIDES = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+_ANY_STRIDES = {aten.view.default: aten.reshape.default, UNSAFE_VIEW: aten.reshape.default}
 _VARIABLE = re.compile(r"\b[at]\d+\b")
 
 
@@ -147,7 +148,7 @@ def _filled(argument: Any, fill: Callable[[int], Any]) -> Any:
 
 def _pure_recording(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     recording = record(function, inputs)
-    if not any(operator._schema.is_mutable for operator, *_ in recording.steps):
+    if not any(mutates(operator) for operator, *_ in recording.steps):
         return recording
     pure = torch.func.functionalize(recording.graph())
     return record(lambda *tensors: pure(*tensors, *recording.constants), inputs)
@@ -177,7 +178,7 @@ def transcribe(
 
     written: dict[str, list[int | None]] = {}
     for index, (operator, args, kwargs, _) in enumerate(recording.steps):
-        if operator._schema.is_mutable or "as_strided" in str(operator):
+        if mutates(operator) or "as_strided" in str(operator):
             raise Untraceable(f"{operator} depends on the layout of memory")
         args, kwargs = renamed(args), renamed(kwargs)
         if (key := f"{operator} {args} {kwargs}") not in written:

@@ -9,7 +9,6 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.trees import Tree
 from torchmc_flows import Point, Target
 
 
@@ -39,7 +38,7 @@ class Report(NamedTuple):
     saturated: Tensor  # An orbit was cut at its greatest depth.
 
     @classmethod
-    def plain(cls, finished: Tensor, acceptance: Tensor, blocked: Tensor) -> "Report":
+    def plain(cls, finished: Tensor, acceptance: Tensor, blocked: Tensor) -> Report:
         """For kernels with one step size and no tree."""
         never = torch.zeros_like(finished)
         return cls(finished, finished, acceptance.where(finished, 0), never, never, blocked & finished, never)
@@ -118,13 +117,13 @@ def positive(option: str, value: Any) -> float:
     return float(value)
 
 
-def select(mask: Tensor, chosen: Tree, other: Tree) -> Tree:
+def select[Tree](mask: Tensor, chosen: Tree, other: Tree) -> Tree:
     """`torch.where` over the chains of two nested named tuples. Selection never lets a NaN through."""
     masks = {1: mask}
 
     def pick(a: Any, b: Any) -> Any:
         if not isinstance(a, Tensor):
-            return tuple.__new__(type(a), map(pick, a, b))
+            return tuple.__new__(type(a), map(pick, a, b, strict=True))
         rank = a.dim()
         if rank not in masks:
             masks[rank] = mask.view(-1, *[1] * (rank - 1))

@@ -37,7 +37,7 @@ class Refinement(NamedTuple):
     lowest: Tensor
 
     @classmethod
-    def idle(cls, phase: Phase) -> "Refinement":
+    def idle(cls, phase: Phase) -> Refinement:
         zero = torch.zeros_like(phase.point.log_density)
         return cls(phase, phase, zero, zero.bool(), zero, zero, zero, zero, zero)
 

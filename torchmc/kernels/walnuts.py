@@ -32,7 +32,7 @@ class Marks(NamedTuple):
     position: Tensor
     momentum: Tensor
 
-    def set(self, mask: Tensor, phase: Phase) -> "Marks":
+    def set(self, mask: Tensor, phase: Phase) -> Marks:
         mask = mask[..., None]
         return Marks(
             torch.where(mask, phase.point.position[:, None], self.position),

@@ -2,15 +2,12 @@
 
 import threading
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
-
-Value = TypeVar("Value")
 
 # One lock for all: PyTorch's tracers and compiler are not safe to enter from two threads.
 _BUILD_LOCK = threading.RLock()
 
 
-class Cache(Generic[Value]):
+class Cache[Value]:
     def __init__(self, capacity: int = 64) -> None:
         self._capacity = capacity
         self._values: dict[Hashable, Value] = {}

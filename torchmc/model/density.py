@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-import threading
+import operator
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import _set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 from torchmc.model.cache import Cache
 from torchmc.model.guard import Guard, validating
 from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
 from torchmc.model.tracing import Recording, Untraceable, record
+from torchmc.torch_private import quiet_vmap
 from torchmc.trees import joined
 from torchmc_flows import Point
 from torchmc_flows.bijection import differentiable
 
 _BATCHED: Cache[Callable[..., tuple[Tensor, ...]]] = Cache()
-_QUIET_LOCK = threading.RLock()
 
 
 class PerformanceWarning(UserWarning):
@@ -44,14 +43,14 @@ class Density:
     elements: float = math.inf
 
     @classmethod
-    def of(cls, recording: Recording, function: Callable[..., tuple[Tensor, ...]]) -> "Density":
+    def of(cls, recording: Recording, function: Callable[..., tuple[Tensor, ...]]) -> Density:
         return cls(function, recording.constants, recording.key, len(recording.steps), recording.elements)
 
     def __call__(self, position: Tensor) -> Point:
         log_density, gradient = self.function(position, *self.constants)
         return Point(position, log_density, gradient)
 
-    def in_chunks(self, size: int) -> "Density":
+    def in_chunks(self, size: int) -> Density:
         """The same density, evaluated at `size` positions at a time."""
         return Density(lambda positions: joined(*map(self, positions.split(size)))[1:])
 
@@ -118,7 +117,8 @@ class Model(NamedTuple):
             else:
                 gradient = torch.zeros_like(flat)
             if guard.checks:
-                valid = functools.reduce(torch.logical_and, guard.checks)
+                # Checks on Python numbers are host scalars, which `logical_and` cannot mix with a device's.
+                valid = functools.reduce(operator.and_, guard.checks)
                 value = value.detach().where(valid, -math.inf)
         return value.detach(), gradient
 
@@ -167,21 +167,6 @@ class Model(NamedTuple):
             if (density := self.traced(positions[0])).key == old.key:
                 return density
         return self.density(Point(positions, *self.one_by_one(positions)))
-
-
-def quiet_vmap(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """`torch.vmap` loops over an operation that it has no rule for, and says so past the warning filters."""
-    batched = torch.vmap(function, **options)
-
-    def quietly(*tensors: Any) -> Any:
-        with _QUIET_LOCK:
-            _set_vmap_fallback_warning_enabled(False)
-            try:
-                return batched(*tensors)
-            finally:
-                _set_vmap_fallback_warning_enabled(True)
-
-    return quietly
 
 
 def over_chains(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributions import Distribution, constraints
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
+from torchmc.torch_private import IS_ALL_TRUE, MATRIX_CHECKS, distributions_validate
 from torchmc.trees import each, leaves
 
 _REPORTING_VERSIONS = {
@@ -19,11 +20,6 @@ _REPORTING_VERSIONS = {
     torch.linalg.solve: torch.linalg.solve_ex,
     torch.inverse: torch.linalg.inv_ex,
     Tensor.inverse: torch.linalg.inv_ex,
-}
-# These branch on whether a matrix is symmetric, which is one more check that must hold.
-_MATRIX_CHECKS = {
-    constraints.positive_definite.check.__code__,
-    constraints.positive_semidefinite.check.__code__,
 }
 # Unlike arithmetic, these refuse to mix dtypes, which the parameters and the data need not share.
 _PRODUCTS = {
@@ -54,9 +50,7 @@ class Guard(TorchFunctionMode):
         self.checks: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._is_all_true or (
-            func is Tensor.__bool__ and sys._getframe(1).f_code in _MATRIX_CHECKS
-        ):
+        if func is IS_ALL_TRUE or (func is Tensor.__bool__ and sys._getframe(1).f_code in MATRIX_CHECKS):
             self.checks.append(args[0].all())
             return True
         if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
@@ -74,7 +68,7 @@ class Guard(TorchFunctionMode):
 def validating() -> Iterator[None]:
     """Switch distribution checks on: without them a value outside a support can get a finite density."""
     with _VALIDATION_LOCK:
-        before = Distribution._validate_args
+        before = distributions_validate()
         Distribution.set_default_validate_args(True)
         try:
             yield

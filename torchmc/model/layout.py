@@ -41,7 +41,7 @@ def as_tensor(value: Any, label: str) -> Tensor:
         if isinstance(value, list | tuple) and any(isinstance(part, Tensor) for part in value):
             return torch.stack([torch.as_tensor(part).detach() for part in value])
         return value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise TypeError(f"{label} must be a number, array or tensor; got {value!r}.") from None
 
 

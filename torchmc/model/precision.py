@@ -1,13 +1,15 @@
 """Refuses a model whose rounding errors, and not its density, would decide which proposals are accepted."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchmc.model.layout import Layout
+from torchmc.torch_private import restoring_float32_precision
 from torchmc_flows import Point, Target
 
 # In units of log density. Step sizes are tuned for energy errors of about 0.1.
@@ -15,27 +17,46 @@ _WIDEST_SPACING = 0.1
 _LARGEST_NOISE = 0.07
 _STEEPEST_GRID = 0.5  # Between neighbouring values of one coordinate.
 _CLIMB = 0.1
-_BACKENDS: Any = torch.backends
-_SWITCHES = {
-    "cuda": [_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn],
-    "cpu": [_BACKENDS.mkldnn.matmul, _BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn],
-}
+
+
+class _WithoutTF32:
+    """The switches are the whole process's, so the first thread in sets them and the last out resets them."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside, self._undo = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._inside == 1:
+                self._undo.enter_context(restoring_float32_precision())
+                backends: Any = torch.backends
+                # The older switches go too, as torch refuses to read them while the two kinds disagree.
+                torch.set_float32_matmul_precision("highest")
+                backends.cudnn.allow_tf32 = False
+                for library in backends.cudnn, backends.mkldnn:
+                    library.conv.fp32_precision = library.rnn.fp32_precision = "ieee"
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._undo.close()
+
+
+_WITHOUT_TF32 = _WithoutTF32()
 
 
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """The same arithmetic whatever mode the caller is in. TF32's errors would decide acceptances."""
-    coarse = [
-        (s, s.fp32_precision) for s in _SWITCHES.get(device.type, ()) if s.fp32_precision in ("tf32", "bf16")
-    ]
-    try:
-        for switch, _ in coarse:
-            switch.fp32_precision = "ieee"
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for switch, before in coarse:
-            switch.fp32_precision = before
+    with (
+        _WITHOUT_TF32,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
+        yield
 
 
 def _advice(like: Tensor) -> str:

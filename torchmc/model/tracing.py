@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchmc.torch_private import INDEX_PUT_IMPL, DispatchMode, mutates, storage_id
 
 aten = torch.ops.aten
-_PUTTING = {aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default}
+_PUTTING = {aten.index_put.default, aten.index_put_.default, INDEX_PUT_IMPL}
 _INDEXING = {aten.index.Tensor, *_PUTTING}
 # vmap has rules only for the copying forms of these.
 _COPYING = {aten.scatter_.value: aten.scatter.value, aten.scatter_.src: aten.scatter.src}
@@ -46,8 +47,8 @@ class _View(NamedTuple):
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, t: Tensor) -> "_View":
-        return cls(t.untyped_storage()._cdata, int(t.storage_offset()), t.shape, t.stride(), t.dtype)
+    def of(cls, t: Tensor) -> _View:
+        return cls(storage_id(t), int(t.storage_offset()), t.shape, t.stride(), t.dtype)
 
 
 class _Call(NamedTuple):
@@ -96,7 +97,7 @@ class Recording(NamedTuple):
                 node = graph.call_function(operator, *arguments)
             values[index] = fx.Proxy(node, tracer) if many else [fx.Proxy(node, tracer)]
         graph.output(tuple(fill(self.results)))
-        if not any(operator._schema.is_mutable for operator, *_ in self.steps):
+        if not any(mutates(operator) for operator, *_ in self.steps):
             graph.eliminate_dead_code()
         # A GraphModule would keep every graph's source for the life of the process.
         code = graph.python_code("self")
@@ -104,7 +105,7 @@ class Recording(NamedTuple):
         return functools.partial(code.globals["forward"], None)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.calls: list[_Call] = []
@@ -114,12 +115,8 @@ class _Recorder(TorchDispatchMode):
         self.read: set[int] = set()
         self.rewritten: set[int] = set()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping would import Dynamo, which takes a second.
-
     def depends(self, t: Tensor) -> bool:
-        return t.untyped_storage()._cdata in self.dependent
+        return storage_id(t) in self.dependent
 
     def _name(self, argument: Any, seen: list[_View]) -> Any:
         if isinstance(argument, Tensor):
@@ -156,7 +153,7 @@ class _Recorder(TorchDispatchMode):
                 (mask,) = args[1]
                 mask = mask.reshape(*mask.shape, *[1] * (args[0].dim() - mask.dim()))
                 filled = aten.where.self(mask, args[2].to(args[0]).reshape(()), args[0])
-                return args[0].copy_(filled) if func._schema.is_mutable else filled
+                return args[0].copy_(filled) if mutates(func) else filled
         if func is aten.mv.default and not self.depends(args[0]) and self.depends(args[1]):
             # Batched, this form keeps the chains first, which BLAS and the next operations take faster.
             with self:
@@ -177,7 +174,7 @@ class _Recorder(TorchDispatchMode):
             self._name(t, []) if isinstance(t, Tensor) else None for t in (result if many else [result])
         ]
         written = {view.storage for view in outputs if view}
-        if func._schema.is_mutable:
+        if mutates(func):
             self.rewritten |= written if dependent else written & self.read
         if dependent:
             self.dependent |= written

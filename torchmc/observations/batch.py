@@ -56,7 +56,7 @@ class _Group(NamedTuple):
     tunings: Tunings
     notes: Notes | None
 
-    def part(self, chosen: Tensor) -> "_Group":
+    def part(self, chosen: Tensor) -> _Group:
         notes = each(lambda t: t[:, :, chosen], self.notes)
         return _Group(self.observations[chosen], each(lambda t: t[chosen], self.tunings), notes)
 

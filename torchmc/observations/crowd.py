@@ -24,7 +24,7 @@ class Crowd(NamedTuple):
     @classmethod
     def warmed(
         cls, engine: Engine, density: ObservedDensity, kernel: Kernel, part: Tensor, like: Tensor
-    ) -> "Crowd | None":
+    ) -> Crowd | None:
         """Of the observations in `part`, those that suit, if any do. `like` is `init` for each chain."""
         engine.density = density.of(part)
         tunings, suits = tune(engine, kernel, like[0], len(part), len(like))
@@ -59,7 +59,7 @@ class Crowd(NamedTuple):
     @classmethod
     def restored(
         cls, state: dict[str, Any], engine: Engine, density: ObservedDensity, kernel: Kernel, like: Tensor
-    ) -> "Crowd":
+    ) -> Crowd:
         members, follower = state["members"].to(like.device), Follower(torch.empty_like(like))
         follower.restore(state["follower"])
         engine.density, rows = density.of(members), like.repeat(len(members), 1)

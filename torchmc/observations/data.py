@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchmc.model.density import Density, Model, agree, over_chains, quiet_vmap
+from torchmc.model.density import Density, Model, agree, over_chains
 from torchmc.model.layout import as_tensor
 from torchmc.model.tracing import Untraceable, record
+from torchmc.torch_private import quiet_vmap
 
 
 class Observations:
@@ -46,7 +47,7 @@ class ObservedDensity:
     """`model` takes an observation as its first argument. Raises `Untraceable` if it cannot be batched."""
 
     def __init__(
-        self, model: Model, observations: Observations, probe: Tensor, old: "ObservedDensity | None" = None
+        self, model: Model, observations: Observations, probe: Tensor, old: ObservedDensity | None = None
     ) -> None:
         """Unless its graph is that of `old`, it is checked against the model at the positions `probe`."""
 

@@ -50,7 +50,7 @@ class Survey:
             setup._replace(chains=_DEFAULT_CHAINS) if setup.chains is setup.starts is None else setup
         )
         self._first = first = self._pipeline(0, setup.seed)
-        self.layout, self.chains = first.layout, first.chains
+        self.layout, self.chains, self.ranks = first.layout, first.chains, first.ranks
         self._like, self._kernel = first.layout.origin.expand(first.chains, -1), setup.kernel or GHMC()
         # Groups come in many sizes, and each size would need a graph.
         self._engine = Engine(first.engine.density, first.engine.generator, setup.compile and "auto")

@@ -12,7 +12,7 @@ from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel, Report, select
 from torchmc.model.starts import is_finite, jitter
 from torchmc.progress import Progress
-from torchmc.trees import Tree, each
+from torchmc.trees import each
 from torchmc.warmup.explore import change_map, first_scale, near_equilibrium, next_window, unadjusted_chains
 from torchmc.warmup.window import Allowance
 from torchmc_flows import Linear, PerObservation, Point, to_model
@@ -38,12 +38,12 @@ class Tunings(NamedTuple):
     point: Point
 
 
-def by_observation(rows: Tree, count: int, axis: int = 0) -> Tree:
+def by_observation[Tree](rows: Tree, count: int, axis: int = 0) -> Tree:
     """Split the row axis of each tensor into chains and observations, and put the observations first."""
     return each(lambda t: t.unflatten(axis, (-1, count)).movedim(axis + 1, 0), rows)
 
 
-def as_rows(grouped: Tree) -> Tree:
+def as_rows[Tree](grouped: Tree) -> Tree:
     return each(lambda t: t.transpose(0, 1).flatten(0, 1), grouped)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+lazy import xarray  # Takes a second, which a run should not wait for.
 
 _WITHOUT_DRAWS = {"observed_data", "constant_data", "predictions_constant_data"}
 
@@ -21,9 +22,6 @@ def inference_data(
     coords: Mapping[str, Any],
 ) -> Any:
     """`shape` is chains and draws. The variables named in `observed` have an observation axis after those."""
-    import arviz  # Takes seconds, which a run should not wait for.
-    import xarray
-
     if strange := [group for group, variables in groups.items() if not isinstance(variables, Mapping)]:
         raise TypeError(f"{strange[0]} must be a dict of tensors by name, such as {{'y': values}}.")
     if unknown := set(dims).difference(*groups.values()):
@@ -47,7 +45,4 @@ def inference_data(
         labels = {axis: _array(coords.get(axis, range(size))) for axis, size in data.sizes.items()}
         return data.assign_coords(labels).assign_attrs(inference_library="torchmc")
 
-    datasets = {group: dataset(group) for group in groups}
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**datasets)
-    return xarray.DataTree.from_dict(datasets)
+    return xarray.DataTree.from_dict({group: dataset(group) for group in groups})

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torchmc import options
-from torchmc.model.density import quiet_vmap
 from torchmc.model.layout import Parameters
+from torchmc.torch_private import quiet_vmap, tree_leaves, tree_map
 
 
 @torch.no_grad()
@@ -32,7 +31,7 @@ def map_draws(function: Callable[[Any], Any], draws: Parameters, chunk_size: int
     try:
         for done in range(0, shape.numel(), size):
             store(slice(done, done + size), batched(at(slice(done, done + size))))
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         for index in range(done, shape.numel()):
             store(index, function(at(index)))
     return tree_map(lambda t: t.unflatten(0, shape), values)

@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc import options
 from torchmc.execution.ranks import Ranks
 from torchmc.model.layout import LONE_NAME, Parameters, as_dict
 from torchmc.results.export import inference_data
 from torchmc.results.mapping import map_draws
 from torchmc.results.storage import read, write
 from torchmc.results.summary import Summary, summarise
+from torchmc.torch_private import tree_map_only
 
 
 class ConvergenceWarning(UserWarning):
@@ -70,7 +72,7 @@ class Result:
             notes.append("Some tails are heavy, so a mean or sd may not exist. Quantiles always do.")
         return summarise(as_dict(self.draws), notes)
 
-    def gather(self) -> "Result":
+    def gather(self) -> Result:
         """The chains of all ranks in one result. Every rank must call it, and each gets them all."""
         ranks = Ranks(self.group, self.stats["lp"].device)
         draws, stats = (
@@ -95,7 +97,7 @@ class Result:
         coords: Mapping[str, Any] | None = None,
         **groups: Mapping[str, Any],
     ) -> Any:
-        """An `InferenceData` under ArviZ 0.23, or a `DataTree` under ArviZ 1.
+        """The `xarray.DataTree` that ArviZ's functions take.
 
         Args:
             derived: More tensors `[chain, draw, ...]` for the posterior group.
@@ -110,13 +112,10 @@ class Result:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write plain tensors that load with `weights_only=True`. The file is replaced atomically."""
-        write(
-            path,
-            "result",
-            self.__getstate__(),
-        )
+        write(path, "result", self.__getstate__())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> "Result":
+    def load(cls, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Result:
         """Read what `save` wrote, onto `device`."""
-        return cls(**read(path, "result", device))
+        target = options.device("device", device)
+        return cls(**tree_map_only(Tensor, lambda t: t.to(target), read(path, "result")))

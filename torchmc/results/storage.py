@@ -44,10 +44,11 @@ def discard_partial(target: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], kind: str, device: torch.device | str) -> dict[str, Any]:
+def read(path: str | os.PathLike[str], kind: str) -> dict[str, Any]:
+    """Onto the host, wherever it was saved."""
     with Path(path).expanduser().open("rb") as file:
         try:
-            stamped = torch.load(file, map_location=device, weights_only=True)
+            stamped = torch.load(file, map_location="cpu", weights_only=True)
         except Exception as cause:
             raise ValueError(f"{path} is truncated, damaged or not a torchmc {kind}.") from cause
     return unstamp(kind, stamped, str(path))

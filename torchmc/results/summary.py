@@ -45,7 +45,8 @@ class Summary:
         table, notes = self._shown()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
-            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in table
+            "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:], strict=True)])
+            for name, *cells in table
         ]
         return "\n".join([*lines, "", *notes])
 

@@ -28,19 +28,12 @@ class Checkpoint:
 
     def load(self) -> dict[str, Any] | None:
         """This rank's part, if there is a file."""
-        parts: list[Any] = []
-        try:
-            parts = [] if self._ranks.rank else self._parts()
-        except ValueError as refusal:
-            parts = [refusal] * self._ranks.size
-        if isinstance(part := self._ranks.dealt(parts), ValueError):
-            raise part
-        return part
+        return self._ranks.dealt([] if self._ranks.rank else self._parts())
 
     def _parts(self) -> list[Any]:
         if not self._path.exists():
             return [None] * self._ranks.size
-        saved = read(self._path, "checkpoint", "cpu")
+        saved = read(self._path, "checkpoint")
         advice = "Repeat the call that wrote it, or delete it to start afresh."
         for name, then in saved["options"].items():
             if (now := self._options.get(name)) != then:

@@ -112,7 +112,7 @@ class Run:
         parts = {"collector": self.collector.state(), "slowest_columns": self.monitor.slowest}
         return parts | {name: getattr(self, name) for name in _SAVED}
 
-    def restore(self, state: dict[str, Any]) -> "Run":
+    def restore(self, state: dict[str, Any]) -> Run:
         self.collector.restore(state["collector"])
         self.monitor.slowest = state["slowest_columns"]
         vars(self).update({name: state[name] for name in _SAVED})

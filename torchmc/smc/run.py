@@ -147,7 +147,7 @@ def sample_smc(
     source = Start(start, constraints)
     ranks = Ranks(options.group(group), source.device)
     generator, islands = ranks.generator(options.seed(seed)), _islands(particles, ranks.size)
-    with full_precision(source.device), closing(Progress(shown and not ranks.rank)) as bar:
+    with full_precision(source.device), closing(Progress(shown and not ranks.rank)) as bar, ranks.together():
         layout, cloud = source.layout_and_draws(_CLOUD, generator.initial_seed() ^ 1)
         require_room_for_chains(layout.origin, particles // ranks.size)
         model, selection = Model(log_prob, layout, options.arguments(args), *forms), Selection(layout, None)

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from torchmc.adaptation.tail_maps import student_radial
+from torchmc.diagnostics.mixing import quantiles
 from torchmc.execution.engine import Engine
 from torchmc.model.starts import is_finite
 from torchmc.smc.atlas import Atlas
 from torchmc.smc.local_fits import draws_of
-from torchmc.trees import each, joined, placed
+from torchmc.trees import each, joined, on_host, placed
 from torchmc_flows import Bijection, Composed, Point
 
 NEGLIGIBLE = 14.0  # In log mass under the heaviest.
@@ -59,7 +60,9 @@ class Scales:
         """The best draws of a map that looks light, but fits so poorly that it may hide a weighty mode."""
         log_mass, draws = self.atlas.log_mass, self.draws
         ratios = self.atlas.log_ratio(draws).view(len(log_mass), -1)
-        low, middle, high = ratios.clamp_min(-1e30).quantile(ratios.new_tensor([0.16, 0.5, 0.84]), 1)
+        low, middle, high = placed(
+            quantiles(on_host(ratios).clamp_min(-1e30), [0.16, 0.5, 0.84]), ratios
+        ).flatten(1)
         # Were the log ratio normal, the mass would exceed its median by half of its variance.
         hidden = (middle + (high - low).square() / 8).where(low > -1e29, 0)
         doubt = (log_mass + hidden - log_mass.max()).where(hidden > 1, -math.inf)

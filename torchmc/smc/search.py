@@ -15,7 +15,7 @@ from torchmc.smc.climbing import Summits, climb
 from torchmc.smc.local_fits import fit_by_warmup, fit_mode
 from torchmc.smc.scales import NEGLIGIBLE, Scales
 from torchmc.smc.tempering import Population, resampled
-from torchmc.trees import each, joined
+from torchmc.trees import each, joined, on_host, placed
 from torchmc_flows import Linear, Point, pull_back
 
 MOST_MODES = 64
@@ -53,7 +53,7 @@ class Search:
     ) -> None:
         self._branches = branches
         self._engine, self._cloud, self._progress = engine, cloud, progress
-        self._centre = cloud.quantile(0.5, 0)
+        self._centre = placed(on_host(cloud).quantile(0.5, 0), cloud)
         spread = 1.48 * (cloud - self._centre).abs().median(0).values
         self._unit = spread.where(spread > 0, 1)
         self._climbs = max(64, math.ceil(particles * _CLIMBS_PER_PARTICLE))

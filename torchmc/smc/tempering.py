@@ -63,7 +63,7 @@ class Population:
         self._step = like.new_full(like.shape, 0.7)
         self._count = islands * size
 
-    def begin(self, dimension: int) -> "Population":
+    def begin(self, dimension: int) -> Population:
         origin = self._like.new_zeros(dimension)
         self._linear = Linear.diagonal(origin, origin + 1, columns_for(dimension))
         self.point = self._drawn(self._engine.normal(self._count, dimension, like=origin))

@@ -6,8 +6,9 @@ from typing import Literal
 
 from torch import Tensor, nn
 
+from torchmc.adaptation.elbo import fit_module
 from torchmc.adaptation.heavy_tails import fit_tails
-from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, fit_module, whiten
+from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, whiten
 from torchmc.execution.engine import tick_work
 from torchmc.kernels import WALNUTS
 from torchmc.warmup.trial import FIRST_WINDOW, Trial

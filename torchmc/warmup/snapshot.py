@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 import torchmc_flows
 from torchmc.adaptation.conditionals import Conditionals
+from torchmc.adaptation.elbo import own_transform
 from torchmc.adaptation.hierarchy import Hierarchy, Level
-from torchmc.adaptation.variational import own_transform
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC, WALNUTS, Kernel, Noise

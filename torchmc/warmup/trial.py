@@ -106,7 +106,7 @@ class Trial:
         self.settled = self.apart = False
 
     @classmethod
-    def after(cls, chains: Chains, fitted: FittedFlow, seen: Point) -> "Trial":
+    def after(cls, chains: Chains, fitted: FittedFlow, seen: Point) -> Trial:
         """A trial of another geometry, with the engine and kernel of `chains`."""
         return cls(chains.engine, chains.kernel, fitted, seen)
 
@@ -131,7 +131,7 @@ class Trial:
         inner = self._thinned(slices)
         return inner if self.flow is None else to_model(self.flow, inner)
 
-    def lengthen(self, allowance: Allowance, window: int) -> "Trial":
+    def lengthen(self, allowance: Allowance, window: int) -> Trial:
         """Run ever longer windows until it has settled, or one has reached `window` ticks."""
         while not self.settled and self.window < window and allowance.left > 0:
             self.advance(allowance)
