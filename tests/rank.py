@@ -74,6 +74,41 @@ def workflows(group, folder):
     }
 
 
+def failures(group, folder):
+    """What each rank raises when only one of them meets an error."""
+
+    def raised(job):
+        try:
+            job()
+        except Exception as error:
+            return type(error).__name__, str(error), hasattr(error, "partial_result")
+
+    def failing_on(rank, after):
+        def log_prob(x):
+            calls.append(x.sum().item())
+            if group.rank() == rank and len(calls) > after:
+                raise KeyError("typo")
+            return -x.square().sum(1) / 2
+
+        calls = []
+        return lambda: sample(log_prob, torch.zeros(2), batched=True, draws=3000, group=group)
+
+    def near_only(x):
+        if x.abs().max() > 1e4:
+            raise OverflowError
+        return -torch.log1p(x.square()).sum(1) * 3
+
+    def plain(**options):
+        return lambda: sample(**SCHOOLS, group=group, **options)
+
+    outcomes = [raised(failing_on(rank, after)) for rank in (0, 1) for after in (0, 15, 900)]
+    with patch("torchmc.warmup.explore.fit_linear", side_effect=MemoryError("no room")):
+        outcomes.append(raised(plain()))
+    (folder / "file").touch()
+    outcomes.append(raised(plain(checkpoint=folder / "file" / "run.pt")))
+    return outcomes, sample(near_only, torch.zeros(2), batched=True, group=group).converged
+
+
 def long_run(group, folder, mishap=None, checkpoint="run.pt"):
     def advance(*args):
         blocks.append(None)
@@ -89,6 +124,7 @@ def long_run(group, folder, mishap=None, checkpoint="run.pt"):
 
 SCENARIOS = {
     "workflows": workflows,
+    "failures": failures,
     "dies": lambda *args: long_run(*args, lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "stalls": lambda *args: long_run(*args, lambda: time.sleep(100)),
     "resumes": lambda *args: (long_run(*args), long_run(*args, checkpoint="unbroken.pt")),

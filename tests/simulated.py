@@ -1,7 +1,7 @@
 """Stand-ins for hardware: Apple's device, CUDA tensors without values, and CUDA graphs."""
 
 import contextlib
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 MPS = torch.device("mps", 0)
 # QR runs there, but so slowly that it counts as missing.
 _MISSING = "eigh", "linalg_eig", "svd", "matrix_exp", "ndtri", "log_ndtr", "linalg_qr", "lstsq"
+# These put their result where their first operand is, even if that is a host scalar.
+_FOLLOWING_FIRST = "logical_and", "logical_or", "logical_xor"
 _MIXING = "copy_", "index", "index_put", "index_put_", "_index_put_impl_"
 
 
@@ -54,6 +56,8 @@ class _Rules(TorchDispatchMode):
         checked = args[:1] if name in _MIXING else inputs
         if any(_place(t) == "cpu" and (t.dim() or name in ("stack", *_MIXING)) for t in checked):
             raise RuntimeError(f"{func} mixes tensors on the CPU and on MPS.")
+        if name in _FOLLOWING_FIRST and _place(args[0]) == "cpu":
+            raise RuntimeError(f"{func} would write to the CPU from MPS.")
         return _put(result, "mps")
 
 
@@ -170,6 +174,8 @@ class _Tape(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is torch.ops.aten._local_scalar_dense.default:
             raise RuntimeError("operation not permitted when stream is capturing")
+        if func is torch.ops.aten._fused_adam_.tensor_lr and kwargs["lr"].dtype != torch.float32:
+            raise RuntimeError("expected scalar type Float but found Double")
         result = func(*args, **(kwargs or {}))
         if not func.is_view and _tensors(result):
             self.calls.append((func, *tree_map(self._alias, (args, kwargs or {}, result))))
@@ -181,17 +187,41 @@ class _Tape(TorchDispatchMode):
         return leaf.detach() if isinstance(leaf, Tensor) else leaf
 
 
-def taped(job, device):
-    """As `capture.replayable`: a replay repeats the operations on the same memory, and runs none of `job`."""
-    job()
-    with _Tape() as tape:
-        outcome = job()
+class _Graph:
+    """A replay repeats the captured operations on the same memory, and none of the Python around them."""
 
     @torch.inference_mode()
-    def replay():
-        for func, args, kwargs, result in tape.calls:
+    def replay(self):
+        for func, args, kwargs, result in self.calls:
             for old, new in zip(_tensors(result), _tensors(func(*args, **kwargs)), strict=False):
                 old.copy_(new)
-        return outcome
 
-    return replay
+
+@contextlib.contextmanager
+def cuda_graphs():
+    """The parts of `torch.cuda` that a capture uses, for CPU tensors.
+
+    Another GPU has captured before, so the default stream for captures is that one's.
+    """
+    rehearsed = []
+
+    @contextlib.contextmanager
+    def capturing(graph, stream=None, **options):
+        if stream is not rehearsed[-1]:
+            raise RuntimeError("the stream is of another device, or has not been warmed up")
+        with _Tape() as tape:
+            yield
+        graph.calls = tape.calls
+
+    with patch.multiple(
+        torch.cuda,
+        device=contextlib.nullcontext,
+        Stream=Mock,
+        current_stream=Mock,
+        stream=lambda stream: contextlib.nullcontext(rehearsed.append(stream)),
+        get_sync_debug_mode=Mock(),
+        set_sync_debug_mode=Mock(),
+        CUDAGraph=_Graph,
+        graph=capturing,
+    ):
+        yield

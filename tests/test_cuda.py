@@ -1,5 +1,6 @@
 """What CUDA needs, as far as it can be shown without it, and the same on CUDA if it is present."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,17 +9,16 @@ import zuko
 from torch._subclasses import FakeTensorMode
 
 import torchmc
-from tests.checks import SCHOOLS, assert_mean, sample, standard_normal
+from tests.checks import SCHOOLS, assert_mean, assert_moments, sample, standard_normal
 from tests.exact import SIZE, random_flow
-from tests.simulated import Unguarded, taped
+from tests.simulated import Unguarded, cuda_graphs
 from tests.test_heavy_tails import tail_map
 from tests.test_kernels import KERNELS
 from torchmc import GHMC, WALNUTS
 from torchmc.dynamics import DYNAMICS
-from torchmc.execution import capture
+from torchmc.execution import capture, ranks
 from torchmc.kernels import Noise, Tuning, Unadjusted
 from torchmc.model.density import Density
-from torchmc.model.precision import full_precision
 from torchmc.sampling import memory
 from torchmc.trees import each, leaves
 from torchmc_flows import Composed, Point, Radial, Tails
@@ -62,7 +62,7 @@ def test_fake_tensors_catch_both(fault, generator, monkeypatch):
 @pytest.fixture(params=["taped", *["cuda"] * torch.cuda.is_available()])
 def graphs(request, monkeypatch):
     """The device to run on, and a list that grows with each replay."""
-    replays, replayable = [], taped if request.param == "taped" else capture.replayable
+    replays, replayable = [], capture.replayable
 
     def counted(job, device):
         replay = replayable(job, device)
@@ -70,7 +70,8 @@ def graphs(request, monkeypatch):
 
     monkeypatch.setattr(capture, "available", lambda device: True)
     monkeypatch.setattr(capture, "replayable", counted)
-    return "cpu" if request.param == "taped" else "cuda", replays
+    with cuda_graphs() if request.param == "taped" else contextlib.nullcontext():
+        yield "cpu" if request.param == "taped" else "cuda", replays
 
 
 def test_replayed_ticks_follow_new_tuning_maps_and_arguments(graphs):
@@ -88,7 +89,8 @@ def test_replayed_ticks_follow_new_tuning_maps_and_arguments(graphs):
     assert len(replays) > 100
 
 
-def test_a_flow_trains_in_a_graph(graphs, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_flow_trains_in_a_graph(graphs, monkeypatch, dtype):
     device, replays = graphs
     monkeypatch.setattr("torchmc.adaptation.elbo._ELBO_STEPS", 300)
 
@@ -98,7 +100,7 @@ def test_a_flow_trains_in_a_graph(graphs, monkeypatch):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         flow = zuko.flows.MAF(2, transforms=1, hidden_features=[32], activation=torch.nn.ELU)
-    result = sample(banana, torch.zeros(2, device=device), flow=flow)
+    result = sample(banana, torch.zeros(2, device=device, dtype=dtype), flow=flow)
     assert len(replays) > 300 and result.stats["step_size"].mean() > 0.6
     assert_mean(result.draws[..., 1] > result.draws[..., 0] ** 2, 0.5)
 
@@ -119,25 +121,60 @@ def test_a_failed_capture_falls_back_to_plain_ticks(fault, monkeypatch):
     assert len(caught) == 1
 
 
-@pytest.fixture
-def coarse():
-    torch.set_float32_matmul_precision("medium")
-    yield
-    torch.set_float32_matmul_precision("highest")
+def test_a_training_step_that_replays_wrongly_is_run_plainly(graphs, monkeypatch):
+    def stale(job, device):
+        replay = real(job, device)
+        return (lambda: None) if job.__name__ == "train" else replay
+
+    real, (device, _) = capture.replayable, graphs
+    monkeypatch.setattr(capture, "replayable", stale)
+    monkeypatch.setattr("torchmc.adaptation.elbo._ELBO_STEPS", 30)
+    flow = zuko.flows.MAF(2, transforms=1, hidden_features=[8], activation=torch.nn.ELU)
+    with pytest.warns(torchmc.PerformanceWarning, match="gives other weights"):
+        assert_moments(sample(standard_normal, torch.zeros(2, device=device), flow=flow).draws, 0, 1)
 
 
-def test_tf32_is_off_inside_and_back_on_after(coarse):
-    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn
-    with pytest.raises(KeyError), full_precision(torch.device("cuda")):
-        assert [switch.fp32_precision for switch in switches] == ["ieee"] * 3
-        raise KeyError
-    assert [switch.fp32_precision for switch in switches] == ["tf32"] * 3
+@pytest.mark.parametrize("observed", [False, True])
+def test_a_state_saved_on_cuda_loads_on_the_cpu(observed):
+    def sampler(device, **options):
+        rows = torch.zeros(3, device=device) if observed else None
+        init = torch.zeros(2, device=device)
+        return torchmc.Sampler(
+            lambda x, *_: standard_normal(x), init, observations=rows, progress=False, **options
+        )
+
+    present = torch.cuda.is_available()
+    first = sampler("cuda") if present else sampler("cpu", chains=None if observed else 256)
+    shape, state = first.step().shape, first.state_dict()
+    if not present:
+        state["content"]["engine"]["generator"] = torch.arange(16, dtype=torch.uint8)  # A seed and an offset.
+    copies = sampler("cpu"), sampler("cpu")
+    for copy in copies:
+        copy.load_state_dict(state)
+    step, again = (copy.step() for copy in copies)
+    assert step.shape == shape and torch.equal(step, again)
+    assert_moments(copies[0].run().draws, 0, 1)
 
 
-def test_the_density_sees_full_precision(coarse):
-    seen, matmul = set(), torch.backends.mkldnn.matmul
-    sample(lambda x: seen.add(matmul.fp32_precision) or standard_normal(x), torch.zeros(2))
-    assert seen == {"ieee"} and matmul.fp32_precision == "bf16"
+def test_loading_onto_a_missing_device_blames_the_device(tmp_path):
+    sample(standard_normal, torch.zeros(2)).save(tmp_path / "result.pt")
+    with pytest.raises(ValueError, match="device must be a device of this machine"):
+        torchmc.Result.load(tmp_path / "result.pt", f"cuda:{torch.cuda.device_count()}")
+
+
+@pytest.mark.parametrize(
+    ("backends", "chains", "wire"),
+    [
+        ("cuda:nccl", "cuda:3", "cuda:3"),
+        ("cuda:nccl", "cpu", "cuda:1"),
+        ("cpu:gloo,cuda:nccl", "cuda:3", "cpu"),
+        ("cpu:gloo,cuda:gloo", "cuda:3", "cpu"),
+    ],
+)
+def test_ranks_send_from_a_device_that_their_backend_serves(backends, chains, wire, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 1)
+    assert ranks._wire(None, torch.device(chains)) == torch.device(wire)
 
 
 @pytest.mark.parametrize(

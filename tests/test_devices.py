@@ -133,6 +133,7 @@ def test_kernels_keep_exact_draws_in_float32(device, kind):
         lambda x: torch.special.ndtri(x),
         lambda x: x + torch.ones(2),
         lambda x: x.numpy(),
+        lambda x: torch.logical_and(torch.tensor(True), x > 0),
         lambda x: torch.ones(2)[x[0].long()],
         lambda x: torch.rand(2, generator=torch.Generator(), device=x.device),
     ],

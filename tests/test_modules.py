@@ -74,7 +74,7 @@ def test_loo_matches_exact_leave_one_out_and_labels_reach_arviz(problem):
         others, own = torch.arange(30) != i, exact_last_layer(net, x, y)[0][i]
         _, mean, covariance = exact_last_layer(net, x[others], y[others])
         exact += Normal(own @ mean, (own @ covariance @ own + 0.25).sqrt()).log_prob(y[i])
-    assert arviz.loo(data, pointwise=True).loo_i.sum().item() == pytest.approx(exact.item(), abs=0.5)
+    assert arviz.loo(data, pointwise=True).elpd_i.sum().item() == pytest.approx(exact.item(), abs=0.5)
 
 
 def test_extras_and_hierarchical_priors_give_the_density_written_by_hand(generator):

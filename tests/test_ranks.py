@@ -68,6 +68,15 @@ def test_two_ranks_share_tuning_and_verdicts_but_not_chains(tmp_path):
         assert all(cause in text for cause, text in zip(causes, outcome["refusals"], strict=True))
 
 
+def test_an_error_on_one_rank_is_raised_on_all_and_leaves_them_in_step(tmp_path):
+    (first, sound), (second, also_sound) = outcomes("failures", tmp_path)
+    causes = [(0, "KeyError")] * 3 + [(1, "KeyError")] * 3 + [(0, "MemoryError"), (0, "FileExistsError")]
+    for (rank, cause), *both in zip(causes, first, second, strict=True):
+        own, told = both[rank], both[1 - rank]
+        assert own[0] == cause and told[:2] == ("RuntimeError", f"Rank {rank} raised {cause}: {own[1]}")
+    assert first[2][2] and second[2][2] and sound and also_sound
+
+
 @pytest.mark.parametrize("mishap", ["dies", "stalls"])
 def test_a_lost_rank_ends_the_other_and_the_run_resumes(mishap, tmp_path):
     survivor, victim = launch(mishap, tmp_path)

@@ -25,6 +25,12 @@ def parse_arguments() -> argparse.Namespace:
     add_subset("--targets", list(NAMES))
     add_subset("--peers", list(PEERS))
     add_subset("--ours", list(TORCHMC))
+    parser.add_argument(
+        "--peers-python",
+        type=Path,
+        default=Path(".venv-peers/bin/python"),
+        help="the interpreter that has the peers",
+    )
     parser.add_argument("--seeds", type=int, default=3, help="for torchmc and the peers near the best")
     parser.add_argument(
         "--cap", type=float, default=30, help="seconds for a peer's warmup, and for its sampling"
@@ -35,6 +41,11 @@ def parse_arguments() -> argparse.Namespace:
 
     if arguments.seeds < 1 or not arguments.cap > 0:
         parser.error("--seeds and --cap must be positive")
+    if arguments.peers and not arguments.peers_python.is_file():
+        parser.error(
+            f"--peers-python names no file, {arguments.peers_python}. Set the peers up with: "
+            "python3.14 -m venv .venv-peers && .venv-peers/bin/pip install --group peers"
+        )
     needing_data = [name for name in arguments.targets if name in NEED_POSTERIORDB]
     if needing_data and not (
         arguments.posteriordb and (arguments.posteriordb / "posterior_database").is_dir()
@@ -53,7 +64,13 @@ def main() -> None:
     arguments = parse_arguments()
     arguments.out.mkdir(parents=True, exist_ok=True)
     results = Results(arguments.out / "race.jsonl")
-    plan = Plan(arguments.peers + arguments.ours, arguments.seeds, arguments.cap, arguments.posteriordb)
+    plan = Plan(
+        arguments.peers + arguments.ours,
+        arguments.seeds,
+        arguments.cap,
+        arguments.posteriordb,
+        arguments.peers_python.absolute(),
+    )
     if arguments.again:
         results.discard(arguments.targets, plan.samplers)
     for target in arguments.targets:

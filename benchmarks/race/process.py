@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 from contextlib import suppress
 from dataclasses import asdict
@@ -18,7 +17,7 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, python: Path | str) -> None:
         self._job = job
         self._scratch = tempfile.TemporaryDirectory(prefix="torchmc-race-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "log")
@@ -30,7 +29,7 @@ class Worker:
             environment |= _empty_caches(self._scratch.name)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchmarks.race.worker", json.dumps(asdict(job))],
+                [python, "-m", "benchmarks.race.worker", json.dumps(asdict(job))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

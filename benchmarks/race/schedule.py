@@ -1,5 +1,6 @@
 """Decides which runs a target still needs, and makes them one at a time."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ class Plan:
     seeds: int
     cap: float
     posteriordb: Path | None
+    peers_python: Path
 
 
 def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
@@ -32,7 +34,8 @@ def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
             workers.pop(sampler).close()
         if sampler not in workers:
             posteriordb = str(plan.posteriordb.resolve()) if plan.posteriordb else None
-            workers[sampler] = Worker(Job(target, sampler, posteriordb, plan.cap))
+            python = plan.peers_python if sampler in PEERS else sys.executable
+            workers[sampler] = Worker(Job(target, sampler, posteriordb, plan.cap), python)
         # Pyro's time is reported however slow it is.
         may_be_beaten = seed == 0 and sampler != "pyro"
         return workers[sampler].run(seed, reach(results, target) if may_be_beaten else {})
