@@ -114,3 +114,21 @@ def test_wrong_shapes_are_named(decoder):
         torchmc.NeuTra(nn.Linear(6, 8), 7, 3).loss(decoder.log_joint, torch.zeros(5, 6))
     with pytest.raises(ValueError, match="each chain and observation"):
         torchmc.NeuTra(nn.Linear(6, 8), 8, 3).loss(lambda z, x: z.sum(), torch.zeros(5, 6))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout(0.1), nn.BatchNorm1d(2), nn.BatchNorm1d(2, track_running_stats=False)], ids=str
+)
+@pytest.mark.parametrize("method", ["loss", "refine", "log_likelihood"])
+def test_a_random_or_stateful_decoder_is_refused_and_left_as_it_was(layer, method):
+    def log_joint(z, x):
+        return -(z.square() + (layer(z.flatten(0, 1)).view_as(z) - x).square()).sum(-1) / 2
+
+    neutra, x = torchmc.NeuTra(nn.Identity(), 2, 2), torch.randn(64, 2)
+    with pytest.raises(ValueError, match=r"random or changes its own state.*eval\(\)"):
+        getattr(neutra, method)(log_joint, x)
+    assert not getattr(layer, "num_batches_tracked", None)
+    layer.eval()
+    if getattr(layer, "track_running_stats", True):
+        assert getattr(neutra, method)(log_joint, x).isfinite().all()
+    layer.train()

@@ -119,3 +119,45 @@ def test_map_follows_a_function_that_vmap_cannot():
     assert_mean(mapped, (2 * torch.pi) ** -0.5)
     with pytest.raises(IndexError):
         result.map(lambda x: x[5])
+
+
+class _Noisy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_noise, self.log_spread = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+        self.level = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.level + 0 * x
+
+
+@pytest.mark.parametrize("reference", ["attribute", "closure"])
+def test_the_likelihood_sees_the_sampled_parameters(reference):
+    module, y = _Noisy(), torch.tensor([3.0, -3.0] * 20)
+    held = module.log_noise
+    posterior = torchmc.ModulePosterior(
+        module,
+        lambda out: Normal(out, (module.log_noise if reference == "attribute" else held).exp()),
+        {"log_noise": Normal(0, 1)},
+    )
+    result = posterior.sample(y, y, **QUIET)
+    grid = torch.linspace(0, 3, 2000)
+    weights = (Normal(0, 1).log_prob(grid) + 40 * Normal(0, grid.exp()).log_prob(y[0])).softmax(0)
+    assert_mean(result.draws["log_noise"], weights @ grid)
+    assert_mean(posterior.predict(result, y[:1], seed=0).square(), weights @ (2 * grid).exp())
+    expected = Normal(0, result.draws["log_noise"].exp()).log_prob(y[0])
+    torch.testing.assert_close(posterior.log_likelihood(result, y, y)[..., 0], expected)
+
+
+def test_a_prior_sees_the_sampled_parameters():
+    module, y = _Noisy(), torch.zeros(1)
+    prior = {"log_spread": Normal(0, 0.3), "level": lambda _: Normal(0, module.log_spread.exp())}
+    draws = torchmc.ModulePosterior(module, lambda out: Normal(0 * out, 1), prior).sample(y, y, **QUIET).draws
+    assert_moments(draws["level"] / draws["log_spread"].exp(), 0, 1)
+
+
+def test_a_tensor_made_beforehand_from_a_sampled_parameter_is_refused():
+    module, y = _Noisy(), torch.zeros(3)
+    noise = module.log_noise.exp()
+    with pytest.raises(ValueError, match="computed from 'log_noise' beforehand"):
+        torchmc.ModulePosterior(module, lambda out: Normal(out, noise), Normal(0, 1)).sample(y, y)

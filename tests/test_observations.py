@@ -175,3 +175,35 @@ def test_a_checkpoint_resumes_between_batches(monkeypatch, tmp_path):
     assert torch.equal(run(**saving).draws, whole.draws) and len(calls) == 4
     with pytest.raises(ValueError, match="has observations"):
         run(torch.eye(6)[:, [0, 5]], **saving)
+
+
+@pytest.mark.parametrize("bad", [0, 3])
+def test_a_row_of_nan_is_marked_and_the_others_are_sampled(bad):
+    def log_prob(x, row):
+        return -(x - row).square().sum() / 2
+
+    rows, others = torch.arange(10.0).view(5, 2), torch.arange(5) != bad
+    rows[bad, 1] = torch.nan
+    with pytest.warns(torchmc.ConvergenceWarning, match=f"Observation {bad}: its draws are NaN.*data"):
+        result = sample(log_prob, torch.zeros(2), observations=rows)
+    assert torch.equal(result.observation_converged, others) and not result.converged
+    assert result.draws[:, :, bad].isnan().all() and result.choices["observations"].startswith(
+        "4 side by side"
+    )
+    assert_moments(result.draws[:, :, others], rows[others], 1)
+    assert "x[4, 1]" in str(result.summary())
+    with pytest.warns(torchmc.ConvergenceWarning, match=f"Observation {bad} is left as NaN"):
+        step = torchmc.Sampler(log_prob, torch.zeros(2), observations=rows, progress=False).step()
+    assert torch.equal(step.isfinite().all(2).all(0), others)
+    with pytest.raises(ValueError, match="hold NaN"):
+        sample(log_prob, torch.zeros(2), observations=rows * torch.nan)
+
+
+def test_rows_padded_with_nan_and_masked_run_side_by_side():
+    def log_prob(mean, row):
+        return torch.where(row.isnan(), 0, -((row - mean) ** 2) / 2).sum()
+
+    rows = torch.tensor([[1.0, 2, 3], [4, 6, torch.nan], [7, torch.nan, torch.nan]])
+    result = sample(log_prob, 0.0, observations=rows)
+    assert result.choices["observations"].startswith("3 side by side")
+    assert_moments(result.draws, [2, 5, 7], [1 / 3, 1 / 2, 1])

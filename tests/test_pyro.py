@@ -30,13 +30,14 @@ def test_nested_plates_supports_masks_and_scales():
         torch.tensor([[1, 1], [1, 1], [0, 1]]).bool(),
     )
     stream = torch.get_rng_state()
-    draws = sample(model, args=(counts,), kwargs={"seen": seen}).draws
+    result = sample(model, args=(counts,), kwargs={"seen": seen})
+    draws = result.draws
     shape, rate = 2 + 2 * (counts * seen).sum(0), 1 + 2 * seen.sum(0)
     assert_moments(draws["rate"], shape / rate, shape / rate**2)
     assert_mean(draws["shares"], [1 / 6, 2 / 6, 3 / 6])
     assert_moments(draws["factor"][..., 1, 0], 0, 1 / 3)
     assert_mean(draws["chance 1"], 0.4)
-    assert torch.equal(draws["wait"], 1 / draws["rate"]) and draws["rate"].dtype == torch.float64
+    assert torch.equal(result.derived["wait"], 1 / draws["rate"]) and draws["rate"].dtype == torch.float64
     assert torch.equal(stream, torch.get_rng_state())
 
 
@@ -71,3 +72,72 @@ def test_what_mcmc_cannot_sample_is_refused():
         sample(lambda: pyro.sample("count", dist.Poisson(3.0)))
     with pytest.raises(ValueError, match=r"init names \['y'\]"):
         sample(lambda: pyro.sample("x", dist.Normal(0, 1)), init={"y": 1.0})
+
+
+def _bound_by_a_coin():
+    pyro.sample("u", dist.Uniform(0, 1 + pyro.sample("z", dist.Bernoulli(0.5))))
+
+
+def _bound_by_an_index():
+    pyro.sample(
+        "u", dist.Uniform(0, torch.tensor([1.0, 2])[pyro.sample("z", dist.Categorical(torch.ones(2)))])
+    )
+
+
+def _bound_by_a_coin_and_a_scale():
+    width = pyro.sample("a", dist.Gamma(2.0, 1.0)) + pyro.sample("z", dist.Bernoulli(0.5))
+    pyro.sample("u", dist.Uniform(0, width))
+
+
+def _bound_by_a_sign():
+    pyro.sample("u", dist.Uniform(0, 1.0 + (pyro.sample("a", dist.Normal(0, 1)) > 0)))
+
+
+@pytest.mark.filterwarnings("ignore::torchmc.PerformanceWarning")
+@pytest.mark.parametrize(
+    "model", [_bound_by_a_coin, _bound_by_an_index, _bound_by_a_coin_and_a_scale, _bound_by_a_sign]
+)
+def test_bounds_that_no_constraint_can_follow_are_refused(model):
+    with pytest.raises(ValueError, match="bounds of 'u' change"):
+        sample(model)
+
+
+def test_an_observation_outside_one_components_support_leaves_the_other():
+    def model():
+        a = pyro.sample("a", dist.Uniform(0, 2))
+        pyro.sample("y", dist.Uniform(0, 1 + pyro.sample("z", dist.Bernoulli(a / 2))), obs=torch.tensor(1.5))
+
+    assert_mean(sample(model).draws["a"], 4 / 3)
+
+
+def test_masked_padding_may_lie_outside_the_support():
+    def model(counts):
+        rate = pyro.sample("rate", dist.Gamma(2.0, 1.0))
+        with pyro.plate("days", 3), pyro.poutine.mask(mask=counts >= 0):
+            pyro.sample("counts", dist.Poisson(rate), obs=counts)
+
+    assert_moments(sample(model, args=torch.tensor([3.0, 4, -1])).draws["rate"], 3, 1)
+
+
+def test_predictive_computes_deterministic_sites_for_new_inputs(tmp_path):
+    def model(x, y=None):
+        mean = pyro.deterministic("mean", pyro.sample("slope", dist.Normal(0, 1)) * x)
+        with pyro.plate("rows", len(x)):
+            pyro.sample("y", dist.Normal(mean, 1), obs=y)
+
+    x = torch.tensor([1.0, 2.0])
+    result = sample(model, args=(x, 2 * x))
+    flat = {name: values.flatten(0, 1)[:50] for name, values in result.draws.items()}
+    predicted = pyro.infer.Predictive(model, flat)(10 * x)["mean"]
+    torch.testing.assert_close(predicted.view(50, 2), 10 * x * flat["slope"][:, None])
+    result.save(tmp_path / "result.pt")
+    loaded = torchmc.Result.load(tmp_path / "result.pt")
+    assert torch.equal(loaded.derived["mean"], result.draws["slope"][..., None] * x)
+    assert (
+        set(loaded.to_arviz().posterior.data_vars) == {"slope", "mean"} and "mean[1]" in loaded.summary().rows
+    )
+
+
+def test_a_model_with_nothing_to_derive_is_not_replayed(monkeypatch):
+    monkeypatch.delattr(torchmc.Result, "map")
+    assert sample(lambda: pyro.sample("x", dist.Normal(0, 1))).derived == {}

@@ -176,3 +176,35 @@ def test_a_file_from_a_later_release_says_to_upgrade(tmp_path):
     torch.save(torch.load(SAVED / "result-1.pt", weights_only=True) | {"version": 99}, tmp_path / "later.pt")
     with pytest.raises(ValueError, match="upgrade torchmc"):
         torchmc.Result.load(tmp_path / "later.pt")
+
+
+@pytest.mark.filterwarnings("ignore::torchmc.PerformanceWarning")
+@pytest.mark.parametrize("route", ["recorded", "recorded by another torch", "branching", "branching rows"])
+def test_a_changed_prior_beside_much_data_is_refused(route, tmp_path, generator, monkeypatch):
+    data = 50 + torch.randn(1000, generator=generator)
+
+    def run(centre, scale):
+        def log_prob(x, *row):
+            x = -x if route.startswith("branching") and x > 1e9 else x
+            return standard_normal((x - centre) / scale) + standard_normal(data - x)
+
+        rows = torch.zeros(1) if route.endswith("rows") else None
+        return sample(log_prob, 0.0, checkpoint=tmp_path / "run.pt", chains=4, observations=rows)
+
+    first = run(0, 1)
+    if "another" in route:
+        monkeypatch.setattr(torch, "__version__", "99")
+    with pytest.raises(ValueError, match="another log_prob or other data"):
+        run(3, 2)
+    assert torch.equal(run(0, 1).draws, first.draws)
+
+
+def test_the_slightest_change_in_the_data_is_refused(tmp_path):
+    def run():
+        return sample(lambda x: standard_normal(x - data.mean()), 0.0, checkpoint=tmp_path / "run.pt")
+
+    data = torch.ones(10_000)
+    run()
+    data[17] += 1e-4
+    with pytest.raises(ValueError, match="another log_prob or other data"):
+        run()

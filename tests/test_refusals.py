@@ -1,5 +1,9 @@
 """Models and options that cannot be sampled get an error that names the cause."""
 
+import math
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import distributions as dist
@@ -50,7 +54,7 @@ def test_a_large_density_that_float32_can_resolve_is_right():
             "mixes chains",
         ),
         (lambda p: (p["a"] - 5).log() + p["b"].sum(), {}, "No finite start.*nan"),
-        (lambda p: (p["a"] * 0).sqrt() + p["b"].sum(), {}, "not finite for 'a'"),
+        (lambda p: (p["a"] - p["a"].detach()).sqrt() + p["b"].sum(), {}, "not finite for 'a'"),
         (lambda p: p["a"], {"kernel": "walnut"}, "Did you mean 'walnuts'"),
         (lambda p: p["a"], {"flow": "yes"}, "flow must be"),
         (lambda p: p["a"], {"chains": 0}, "chains must be"),
@@ -68,6 +72,8 @@ def test_bad_input_is_named(log_prob, options, message):
     [
         ({"keep": ["c"]}, r"keep names \['c'\]"),
         ({"thin": 0}, "thin must be"),
+        ({"thin": 1e12}, "thin=1,000,000,000,000 asks for"),
+        ({"tune": 1e12}, "tune=1,000,000,000,000 asks for"),
         ({"chunk_size": 0.5}, "chunk_size must be"),
         ({"store_on": "disk"}, "store_on must be"),
         ({"checkpoint": "."}, "checkpoint must be"),
@@ -103,3 +109,20 @@ def test_a_module_in_training_mode_is_refused_and_left_as_it_was(layer):
 def test_a_programming_error_propagates():
     with pytest.raises(KeyError, match="typo"):
         sample(lambda p: p["typo"], {"a": 0.0})
+
+
+@pytest.mark.parametrize("through", ["closure", "args", "branching"])
+def test_nan_in_the_data_is_blamed_on_the_data(through):
+    data = torch.tensor([1.0, math.nan, 3.0])
+
+    def log_prob(x, y=data):
+        return dist.Normal(x if through != "branching" or x > -9 else -x, 1).log_prob(y).sum()
+
+    with pytest.raises(ValueError, match=r"data that log_prob reads hold NaN.*\(3,\)"):
+        sample(log_prob, 0.0, args=() if through == "closure" else (data,))
+
+
+@pytest.mark.parametrize("noise", [lambda: torch.rand(()), np.random.rand, random.random])
+def test_noise_under_the_rounding_of_a_large_total_is_still_refused(noise):
+    with pytest.raises(ValueError, match="random"):
+        sample(lambda x: standard_normal(x - noise() / 20) - 5e5, torch.zeros(2))

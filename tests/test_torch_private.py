@@ -32,7 +32,7 @@ class Callers(TorchFunctionMode):
         return super().__enter__()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func, sys._getframe(1).f_code))
+        self.seen.append((func, sys._getframe(1).f_code, torch_private.validation_above(sys._getframe(1))))
         return func(*args, **(kwargs or {}))
 
 
@@ -87,15 +87,22 @@ def test_the_default_of_validation_can_be_read(setting):
 
 def test_distributions_pass_every_check_through_one_function():
     with Callers() as mode:
-        Normal(0, 1, validate_args=True).log_prob(torch.zeros(2))
-    assert [func for func, _ in mode.seen].count(torch_private.IS_ALL_TRUE) == 3
+        (normal := Normal(0, 1, validate_args=True)).log_prob(torch.zeros(2))
+    found = [validation for func, _, validation in mode.seen if func is torch_private.IS_ALL_TRUE]
+    real, positive = constraints.real, constraints.positive
+    assert [(owner, constraint) for owner, constraint, _ in found] == [
+        (normal, c) for c in (real, positive, real)
+    ]
+    assert [method and method.f_code.co_name for *_, method in found] == [None, None, "log_prob"]
 
 
 def test_matrix_checks_branch_in_their_own_frames():
     with Callers() as mode:
         constraints.positive_definite.check(torch.eye(2))
         constraints.positive_semidefinite.check(torch.eye(2))
-    assert {code for func, code in mode.seen if func is torch.Tensor.__bool__} >= torch_private.MATRIX_CHECKS
+    assert {
+        code for func, code, _ in mode.seen if func is torch.Tensor.__bool__
+    } >= torch_private.MATRIX_CHECKS
 
 
 def test_vmaps_fallback_is_silent_only_inside(recwarn, capfd):

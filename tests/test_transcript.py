@@ -17,6 +17,7 @@ from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.model.density import Model
 from torchmc.model.layout import Layout
+from torchmc.model.route import Route
 
 aten = torch.ops.aten
 AWKWARD = [math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -1.5, 2.5, 1e-18, -1e18, 3.0, -1.0]
@@ -58,6 +59,12 @@ def every_rule(x, y, plain):
             x.addcmul(y, y, value=2),
         ),
         *(mask & other, mask | other, ~mask, x.logical_and(y), x.logical_or(y), mask.sum(0), mask * 0.1),
+        *(
+            mask.sum(0, dtype=torch.bool),
+            x.addcmul(mask, other),
+            mask.addcmul(x, mask, value=2),
+            mask == 1e-50,
+        ),
         *(x.where(mask, y), x.masked_fill(other, -math.inf), mask.masked_fill(other, 1), x * y.double()),
         *(
             aten.tanh_backward(x, y),
@@ -116,7 +123,7 @@ def test_every_kernel_is_transcribed_and_takes_the_eager_course(name, generator)
     kernel = (KERNELS | {"ghmc": torchmc.GHMC(), "walnuts": torchmc.WALNUTS()})[name]
     start = FUNNEL(torch.randn(16, 3, generator=generator, dtype=torch.float64))
     model = Model(FUNNEL.log_prob, Layout(start.position[0], None), (), False, False)
-    engine = Engine(model.density(start), generator, False)
+    engine = Engine(Route.chosen(model, start).density, generator, False)
     chains = Chains(engine, kernel, random_flow(3, generator), 0.5, 2.0).start(start)
     noises = engine.noise(kernel, start.position, 12)
     inputs = ticks.Inputs(chains.state, chains.tuning, chains.latent.constants)
@@ -130,7 +137,8 @@ def test_every_kernel_is_transcribed_and_takes_the_eager_course(name, generator)
 def test_a_wrong_transcript_is_not_used(monkeypatch):
     monkeypatch.setattr(ticks, "_TRANSCRIBED", ticks.Cache())
     monkeypatch.setitem(numpy_rules.RULES, "aten.cos.default", lambda _, x: f"np.cos({x}) / 2")
-    assert_moments(sample(standard_normal, torch.zeros(3)).draws, 0, 1)
+    with pytest.warns(torchmc.PerformanceWarning, match="translation to NumPy failed: it gives other"):
+        assert_moments(sample(standard_normal, torch.zeros(3)).draws, 0, 1)
 
 
 def test_a_kernel_that_reads_values_runs_eagerly():
@@ -139,7 +147,8 @@ def test_a_kernel_that_reads_values_runs_eagerly():
         def jittered(self, step, uniform):
             return super().jittered(step, uniform) if uniform.mean() > 0.5 else step + 0 * uniform
 
-    assert_moments(sample(standard_normal, torch.zeros(3), kernel=Peeking()).draws, 0, 1)
+    with pytest.warns(torchmc.PerformanceWarning, match="eagerly.*branches on"):
+        assert_moments(sample(standard_normal, torch.zeros(3), kernel=Peeking()).draws, 0, 1)
 
 
 def test_numpys_error_settings_are_neither_felt_nor_changed():

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution, constraints
+from torch.overrides import TorchFunctionMode
 
 from torchmc import options
 from torchmc.model.constraints import centre_of, elementwise, moves, transform_onto
+from torchmc.model.layout import spans
 from torchmc.results.result import Result
 from torchmc.sampler import sample
 from torchmc.torch_private import tree_map_only
@@ -36,6 +38,28 @@ def _evaluating(module: nn.Module) -> Iterator[None]:
                 part.training = training
 
 
+class _Substituting(TorchFunctionMode):
+    """Puts the sampled value in place of a parameter, by whatever reference the user's code reaches it."""
+
+    def __init__(self, values: dict[int, Tensor]) -> None:
+        super().__init__()
+        self._values = values
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(nn.Parameter, lambda t: self._values.get(id(t), t), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _leaves_of(value: Tensor) -> set[int]:
+    """The ids of the leaves that autograd reaches from `value`."""
+    seen, waiting = set(), [value.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
 def _matching(pattern: str, names: Iterable[str], option: str) -> list[str]:
     """The parameters with this name, within the submodule of this name, or matching it as a glob."""
     found = [name for name in names if fnmatchcase(name, pattern) or name.startswith(f"{pattern}.")]
@@ -50,13 +74,6 @@ def _shape_of(distribution: Any, source: str) -> torch.Size:
             f"{source} must give a torch.distributions object; got {type(distribution).__name__}."
         )
     return distribution.batch_shape + distribution.event_shape
-
-
-def _spans(shape: torch.Size, whole: torch.Size) -> bool:
-    """Whether `shape` broadcasts to `whole` without enlarging it."""
-    return len(shape) <= len(whole) and all(
-        a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False)
-    )
 
 
 class ModulePosterior:
@@ -103,7 +120,7 @@ class ModulePosterior:
         }
         distributions = self._distributions(self._extra_init)
         for name in self._priors:
-            if not _spans(shape := _shape_of(distributions[name], "prior"), weights[name].shape):
+            if not spans(shape := _shape_of(distributions[name], "prior"), weights[name].shape):
                 raise ValueError(
                     f"The prior for {name!r} has shape {tuple(shape)}, but the parameter has "
                     f"{tuple(weights[name].shape)}."
@@ -129,8 +146,12 @@ class ModulePosterior:
         return values | self._extra_init
 
     def __call__(self, params: dict[str, Tensor], inputs: Any, targets: Any) -> Tensor:
-        priors = (p.log_prob(params[name]).sum() for name, p in self._distributions(params).items())
-        return sum(priors, self._pointwise(params, inputs, targets).sum())
+        pointwise = self._pointwise(params, inputs, targets)
+        with self._under(params):
+            priors = (p.log_prob(params[name]).sum() for name, p in self._distributions(params).items())
+            value = sum(priors, pointwise.sum())
+        self._refuse_stale(value, params)
+        return value
 
     def sample(self, inputs: Any, targets: Any, **options: Any) -> Result:
         """Draw the parameters and extras. The options are those of `torchmc.sample`."""
@@ -144,7 +165,7 @@ class ModulePosterior:
         """One draw of the targets under each draw, `[chain, draw, ...]`, from a private random stream."""
         with torch.random.fork_rng():
             torch.manual_seed(torch.seed() if seed is None else options.seed(seed))
-            return result.map(lambda params: self._predictive(params, inputs).sample(), chunk_size=chunk_size)
+            return result.map(self._predicted, inputs, chunk_size=chunk_size)
 
     def log_likelihood(self, result: Result, inputs: Any, targets: Any, *, chunk_size: int = 256) -> Any:
         """The log density of each target under each draw, `[chain, draw, ...]`."""
@@ -171,6 +192,22 @@ class ModulePosterior:
             **options,
         )
 
+    @contextmanager
+    def _under(self, params: dict[str, Tensor]) -> Iterator[None]:
+        """The likelihood and the priors may read the module's parameters, or call its layers."""
+        values = {id(self.module.get_parameter(name)): params[name] for name in self._priors}
+        with _evaluating(self.module), _Substituting(values):
+            yield
+
+    def _refuse_stale(self, value: Tensor, params: dict[str, Tensor]) -> None:
+        reached = _leaves_of(value) - set(map(id, params.values()))
+        if stale := [name for name in self._priors if id(self.module.get_parameter(name)) in reached]:
+            raise ValueError(
+                f"The likelihood or a prior uses a tensor that was computed from {stale[0]!r} beforehand, "
+                "and so cannot follow its draws. Compute it inside the likelihood, or in a function given as "
+                "the prior."
+            )
+
     def _distributions(self, params: dict[str, Tensor]) -> dict[str, Any]:
         extras = {name: params[name] for name in self._extras}
         priors = {
@@ -191,16 +228,25 @@ class ModulePosterior:
     def _output(self, params: dict[str, Tensor], inputs: Any) -> Any:
         inputs, weights = self._tensors(inputs), {name: params[name] for name in self._priors}
         args, kwargs = ((), inputs) if isinstance(inputs, dict) else (inputs, None)
-        with _evaluating(self.module):
+        with self._under(params):
             return torch.func.functional_call(self.module, weights, args, kwargs)
 
     def _predictive(self, params: dict[str, Tensor], inputs: Any) -> Distribution:
         extras = [{name: params[name] for name in self._extras}] if self._extras else []
-        return self._likelihood(self._output(params, inputs), *extras)
+        output = self._output(params, inputs)
+        with self._under(params):
+            return self._likelihood(output, *extras)
+
+    def _predicted(self, params: dict[str, Tensor], inputs: Any) -> Tensor:
+        distribution = self._predictive(params, inputs)
+        with self._under(params):
+            return distribution.sample()
 
     def _pointwise(self, params: dict[str, Tensor], inputs: Any, targets: Any) -> Tensor:
         distribution = self._predictive(params, inputs)
-        return distribution.log_prob(_aligned(self._tensors(targets), _shape_of(distribution, "likelihood")))
+        targets = _aligned(self._tensors(targets), _shape_of(distribution, "likelihood"))
+        with self._under(params):
+            return distribution.log_prob(targets)
 
 
 def _aligned(targets: Any, shape: torch.Size) -> Tensor:
@@ -208,7 +254,7 @@ def _aligned(targets: Any, shape: torch.Size) -> Tensor:
     targets = torch.as_tensor(targets)
     if [size for size in targets.shape if size != 1] == [size for size in shape if size != 1]:
         return targets.reshape(shape)
-    if not _spans(shape, targets.shape):
+    if not spans(shape, targets.shape):
         raise ValueError(
             f"The likelihood has shape {tuple(shape)}, but the targets have {tuple(targets.shape)}."
         )

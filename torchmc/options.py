@@ -13,11 +13,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from torchmc.diagnostics.monitor import FEWEST_DRAWS
 from torchmc.kernels import GHMC, WALNUTS, Kernel
 
 _DEFAULT_ESS = 1000
 _LEAST_ESS = 400  # With a fixed number of draws, fewer effective ones cannot support R-hat.
 _GRADIENTS_PER_DRAW = 5000
+_MOST_TICKS = 10**10  # The fastest tick takes about ten microseconds.
 _KERNELS = {"auto": None, "ghmc": GHMC(), "walnuts": WALNUTS()}
 
 
@@ -32,6 +34,15 @@ def count(name: str, value: Any, least: int = 1) -> int | None:
     if not math.isfinite(value) or value != math.floor(value) or value < least:
         raise ValueError(f"{name} must be a whole number of at least {least}; got {value!r}.")
     return int(math.floor(value))  # noqa: RUF046
+
+
+def ticks(name: str, value: Any, least: int, repeats: int = 1) -> int | None:
+    """A `count` of ticks that is run `repeats` times, and that a run could live to finish."""
+    if (number := count(name, value, least)) and number * repeats > _MOST_TICKS:
+        raise ValueError(
+            f"{name}={number:,} asks for {number * repeats:.0e} ticks, which would take days or years."
+        )
+    return number
 
 
 def seed(value: Any) -> int | None:
@@ -78,7 +89,8 @@ class Request(NamedTuple):
 def request(
     chains: int, ess: Any, draws: Any, max_gradients: Any, thin: Any, keep: Any, store_on: Any
 ) -> Request:
-    draws, thin = count("draws", draws), count("thin", thin)
+    draws = count("draws", draws)
+    thin = ticks("thin", thin, 1, draws or FEWEST_DRAWS)
     ess = count("ess", ess) or (_LEAST_ESS if draws else _DEFAULT_ESS)
     wanted = max(ess, _DEFAULT_ESS, 50 * chains, (draws or 0) * chains)
     budget = count("max_gradients", max_gradients) or (_GRADIENTS_PER_DRAW + 10 * (thin or 0)) * wanted

@@ -16,6 +16,7 @@ from torchmc.model.density import Density, Model
 from torchmc.model.examination import examine
 from torchmc.model.layout import Layout
 from torchmc.model.precision import full_precision, require_precision
+from torchmc.model.route import Route
 from torchmc.model.starts import disperse, given
 from torchmc.progress import Progress
 from torchmc.results.result import Result
@@ -45,13 +46,11 @@ _WARMUP_CHAINS = 64  # A rank. The fits gain nothing from more, and would keep a
 _RETUNINGS = 3
 
 
-def _minibatch_densities(
-    model: Model, density: Density, check: Point, minibatch: Callable[[], Any]
-) -> Callable[[], Density]:
+def _minibatch_densities(route: Route, check: Point, minibatch: Callable[[], Any]) -> Callable[[], Density]:
     def next_density() -> Density:
-        nonlocal density
-        density = model._replace(args=options.arguments(minibatch())).renewed(density, check.position)
-        return density
+        nonlocal route
+        route = route.renewed(route.model._replace(args=options.arguments(minibatch())), check.position)
+        return route.density
 
     return next_density
 
@@ -74,25 +73,27 @@ class Pipeline:
                 f"{ranks.size} ranks cannot share {asked} chains equally. chains counts those of all."
             )
         require_room_for_chains(origin, (asked or FEW_CHAINS) // ranks.size)
-        self.model = Model(setup.log_prob, self.layout, setup.args, setup.batched, setup.with_gradient)
+        model = Model(setup.log_prob, self.layout, setup.args, setup.batched, setup.with_gradient)
         generator = ranks.generator(setup.seed)
         with full_precision(origin.device), ranks.together():
-            self.check, evaluations = examine(self.model, self._starts, generator)
-            self._density = self.model.density(self.check)
-            self.engine = Engine(self._in_chunks(self._density), generator, setup.compile, ranks)
-            self.chains = asked or ranks.agreed(default_chains(origin, self._density, ranks.size))
+            self.check, evaluations = examine(model, self._starts, generator)
+            self.route = Route.chosen(model, self.check)
+            self.engine = Engine(self._density, generator, setup.compile, ranks)
+            self.chains = asked or ranks.agreed(default_chains(origin, self.route.density, ranks.size))
             self.engine.require_one_model(self.check, evaluations, self.chains, setup.tune)
         self._warmup_gradients = self.engine.evaluations
         self.tuned: Tuned | None = None
         self._follower = Follower(self.check.position[:1])
         if setup.minibatch:
-            self.engine.minibatch = _minibatch_densities(
-                self.model, self._density, self.check, setup.minibatch
-            )
+            self.engine.minibatch = _minibatch_densities(self.route, self.check, setup.minibatch)
             if not isinstance(self._flow, torch.nn.Module):
                 with torch.random.fork_rng([]), torch.inference_mode(False):
                     torch.default_generator.manual_seed(generator.initial_seed())
                     self._flow = smooth_iaf(len(origin))
+
+    @property
+    def model(self) -> Model:
+        return self.route.model
 
     @property
     def warm(self) -> bool:
@@ -105,8 +106,8 @@ class Pipeline:
     def renew(self, args: tuple[Any, ...]) -> None:
         """Record the model again, since its arguments, weights or closure may have changed."""
         model = self.model._replace(args=args) if args else self.model
-        self._density = model.renewed(self._density, self.check.position)
-        self.model, self.engine.density = model, self._in_chunks(self._density)
+        self.route = self.route.renewed(model, self.check.position)
+        self.engine.density = self._density
 
     def step(self, progress: Progress) -> Tensor:
         """Unconstrained positions after one complete transition."""
@@ -121,6 +122,7 @@ class Pipeline:
             "warmup_gradients": self._warmup_gradients,
             "tuned": self.tuned and snapshot_tuned(self.tuned),
             "follower": self._follower.state(),
+            "drops_nan": self.route.care.drops_nan,
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -130,6 +132,9 @@ class Pipeline:
         if state["tuned"] and self.setup.chains is self._starts is None:  # The default depends on the device.
             own = len(state["tuned"]["state"][0])
         like = self.layout.origin.expand(own, -1)
+        if state.get("drops_nan"):  # Only warmup may have shown the need, and it will not be repeated.
+            self.route = self.route.dropping_nan(self.check)
+            self.engine.density = self._density
         self.tuned = state["tuned"] and restore_tuned(
             state["tuned"], self.engine, like, self.setup.kernel, self._flow
         )
@@ -138,7 +143,9 @@ class Pipeline:
         self.engine.restore(state["engine"])
         self._warmup_gradients = state["warmup_gradients"]
 
-    def _in_chunks(self, density: Density) -> Density:
+    @property
+    def _density(self) -> Density:
+        density = self.route.density
         return density.in_chunks(self.setup.chunk_size) if self.setup.chunk_size else density
 
     def warm_up(self, progress: Progress, ess: int = 0) -> Tuned:
@@ -162,6 +169,8 @@ class Pipeline:
         starts = each(lambda t: t[torch.arange(count, device=t.device) % groups], starts)
         allowance = Allowance(progress, math.inf if self.setup.tune is None else self.setup.tune)
         explored = explore(engine, starts, allowance)
+        if self._rerouted(position := explored.seen.position[-1]):
+            explored = explore(engine, engine.led(partial(engine.evaluate, position)), allowance)
         if not explored.hurried:
             engine.led(
                 partial(require_precision, self.layout, engine.evaluate, each(lambda t: t[-1], explored.seen))
@@ -170,6 +179,15 @@ class Pipeline:
             engine, explored, self.setup.kernel, self._flow, allowance, max(ess, ESS_PER_CHAIN * groups)
         )
         return tuned if count == self.chains else multiplied(tuned, self.chains, allowance)
+
+    def _rerouted(self, position: Tensor) -> bool:
+        """Check the route again, now that the chains are near the posterior. Whether it had to change."""
+        route = self.route.reviewed(position[:FEW_CHAINS])
+        if not self.ranks.any(route is not self.route):
+            return False
+        self.route = route
+        self.engine.density = self._density
+        return True
 
     def _ready(self, progress: Progress, ess: int = 0) -> Tuned:
         """Chains in equilibrium under the model as it is now."""
@@ -200,14 +218,8 @@ class Pipeline:
             "max_gradients": request.budget,
         }
         texts = {name: str(value) for name, value in (call | more).items()}
-        return Checkpoint(
-            options.path("checkpoint", path),
-            every,
-            texts,
-            self.engine.density,
-            self.check.position,
-            self.ranks,
-        )
+        file = options.path("checkpoint", path)
+        return Checkpoint(file, every, texts, self.route, self.check.position, self.ranks)
 
     def _save(self, checkpoint: Checkpoint | None, run: Run | None, now: bool = False) -> None:
         if checkpoint:
@@ -224,6 +236,7 @@ class Pipeline:
         if checkpoint and (saved := checkpoint.load()):
             self.restore(saved["sampler"])
             if self.tuned and saved["run"]:
+                checkpoint.require_same(self.tuned.chains.point)
                 return Run(selection, self.tuned, request, self._superchains).restore(saved["run"])
         self._save(checkpoint, None, now=True)
         run = Run(selection, self._ready(progress, request.ess), request, self._superchains)
@@ -262,7 +275,9 @@ class Pipeline:
                     if run.wants_retuning:
                         run = self._retuned(run, progress)
                     self._save(checkpoint, run, now=run.done)
-                problems = conclusion.problems(run)
+                before = self.engine.evaluations
+                problems = conclusion.verdict_on(run, self.model)
+                self._warmup_gradients += self.engine.evaluations - before
         except KeyboardInterrupt:
             result = conclusion.interrupted(run, selection, own, self._spent(run), "Ctrl-C")
         except Exception as error:

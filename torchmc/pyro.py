@@ -26,6 +26,22 @@ def _is_latent(site: dict[str, Any]) -> bool:
     return site["value"] is None and not site["is_observed"] and not site_is_subsample(site)
 
 
+def _is_deterministic(site: dict[str, Any]) -> bool:
+    return bool(site.get("infer", {}).get("_deterministic"))
+
+
+def _same_bounds(first: Any, second: Any) -> bool:
+    pairs = zip(vars(first).values(), vars(second).values(), strict=False)
+    return type(first) is type(second) and all(bool(torch.as_tensor(a == b).all()) for a, b in pairs)
+
+
+def _unfollowable(name: str) -> ValueError:
+    return ValueError(
+        f"The bounds of {name!r} change with a discrete site, a branch or the arguments, which a constraint "
+        "cannot follow. Sample a site with fixed bounds, such as Uniform(0, 1), and scale it."
+    )
+
+
 class _Discovery(Messenger):
     """Finds the latent sites, giving each a value in its support without drawing a random number.
 
@@ -38,6 +54,7 @@ class _Discovery(Messenger):
         self.init: dict[str, Tensor] = {}
         self.constraints: dict[str, Any] = {}
         self.moving: list[str] = []
+        self.deterministic = False
         self.enumerates, self.plate_depth = False, 0
 
     def _pyro_sample(self, site: Any) -> None:
@@ -52,6 +69,7 @@ class _Discovery(Messenger):
             )
             if len(part) < distribution.size:
                 raise ValueError(f"The plate {name!r} subsamples, but MCMC needs all of the data.")
+        self.deterministic |= _is_deterministic(site)
         if not _is_latent(site):
             return
         if distribution.has_enumerate_support:
@@ -74,9 +92,9 @@ class _Discovery(Messenger):
 class _Substitution(Messenger):
     """Gives the continuous latent sites their values. `log_det` is what moving supports add."""
 
-    def __init__(self, params: Mapping[str, Tensor]) -> None:
+    def __init__(self, params: Mapping[str, Tensor], supports: Mapping[str, Any]) -> None:
         super().__init__()
-        self._params = params
+        self._params, self._supports = params, supports
         self.log_det: Any = 0.0
 
     def _pyro_sample(self, site: Any) -> None:
@@ -89,8 +107,12 @@ class _Substitution(Messenger):
                 transform_onto(elementwise(site["fn"].support), name),
             )
             site["value"] = transform(free)
+            if site["value"].shape != free.shape:
+                raise _unfollowable(name)
             self.log_det = self.log_det + transform.log_abs_det_jacobian(free, site["value"]).sum()
         elif name in self._params:
+            if not _same_bounds(elementwise(site["fn"].support), self._supports.get(name, constraints.real)):
+                raise _unfollowable(name)
             site["value"] = self._params[name]
         else:
             raise ValueError(f"The model samples {name!r} only at times. MCMC needs the same sites always.")
@@ -128,6 +150,7 @@ class PyroModel:
             raise ValueError("The model has no continuous latent site to sample.")
         self.init, self.constraints, self._moving = found.init, found.constraints, found.moving
         self._enumerates, self._plate_depth = found.enumerates, found.plate_depth
+        self.derives = bool(found.moving) or (found.deterministic and not found.enumerates)
         if self._enumerates:
             self._model = poutine.enum(config_enumerate(model), first_available_dim=-1 - self._plate_depth)
 
@@ -143,13 +166,11 @@ class PyroModel:
         return {
             name: site["value"]
             for name, site in trace.nodes.items()
-            if name in params
-            or name in self._moving
-            or (site.get("infer", {}).get("_deterministic") and not self._enumerates)
+            if name in params or name in self._moving or (_is_deterministic(site) and not self._enumerates)
         }
 
     def _trace(self, params: Mapping[str, Tensor], args: tuple[Any, ...]) -> tuple[Any, Any]:
-        substitution = _Substitution(params)
+        substitution = _Substitution(params, self.constraints)
         trace = poutine.trace(substitution(self._model)).get_trace(*(args or self._args), **self._kwargs)
         return prune_subsample_sites(trace), substitution.log_det
 
@@ -167,6 +188,9 @@ def sample(
         raise ValueError("observations does not work with a Pyro model. Put the observations in a plate.")
     density = PyroModel(model, args, kwargs, init)
     result = sampler.sample(density, density.init, constraints=density.constraints, **options)
-    if set(result.draws) != set(density.init) or not result.stats["lp"].numel():
+    if not density.derives or set(result.draws) != set(density.init) or not result.stats["lp"].numel():
         return result
-    return dataclasses.replace(result, draws=result.map(density.sites))
+    sites = dict(result.map(density.sites))
+    latent = {name: sites.pop(name) for name in list(sites) if {name, name + _FREE} & density.init.keys()}
+    # Among the draws, a deterministic site would keep Pyro's `Predictive` from computing it for new inputs.
+    return dataclasses.replace(result, draws=latent, derived=sites)

@@ -58,7 +58,7 @@ class Sampler:
             batched=options.switch("batched", batched),
             with_gradient=options.switch("with_gradient", with_gradient),
             starts=starts,
-            tune=options.count("tune", tune, least=0),
+            tune=options.ticks("tune", tune, least=0),
             chains=options.count("chains", chains),
             chunk_size=options.count("chunk_size", chunk_size),
             kernel=options.kernel(kernel),

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,6 +50,24 @@ def mutates(operator: Any) -> bool:
 def distributions_validate() -> bool:
     """What `Distribution.set_default_validate_args` last set."""
     return Distribution._validate_args
+
+
+class Validation(NamedTuple):
+    """A distribution's check: of a value given to `method`, or with none, of one of its own arguments."""
+
+    owner: Distribution
+    constraint: constraints.Constraint
+    method: FrameType | None
+
+
+def validation_above(caller: FrameType) -> Validation | None:
+    """The check whose outcome `caller` has passed to `IS_ALL_TRUE`, if it is a distribution's."""
+    for frame in filter(None, [caller, caller.f_back]):
+        if frame.f_code is Distribution.__init__.__code__:
+            return Validation(frame.f_locals["self"], frame.f_locals["constraint"], None)
+        if frame.f_code is Distribution._validate_sample.__code__:
+            return Validation(frame.f_locals["self"], frame.f_locals["support"], frame.f_back)
+    return None
 
 
 def quiet_vmap(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchmc.execution import capture
 from torchmc.execution.engine import Engine
+from torchmc.model.density import warn_of_failure
 from torchmc.trees import leaves
 from torchmc_flows import Bijection, Composed, ModuleFlow
 
@@ -77,7 +78,7 @@ def fit_module(engine: Engine, flow: nn.Module, outer: Bijection) -> Composed:
         try:
             step = _captured_step(train, optimiser, like.device)
         except RuntimeError as cause:
-            capture.warn_of_failure("the flow's training without a CUDA graph, as capture", cause)
+            warn_of_failure("the flow's training without a CUDA graph, as capture", cause)
     for _ in range(_ELBO_STEPS):
         step()
         schedule.step()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmc.adaptation.tail_maps import fit_coordinates, fit_radial
 from torchmc.adaptation.variational import FittedFlow, divergence, whiten
 from torchmc.execution.engine import Engine
+from torchmc.model.density import warn_of_failure
 from torchmc.model.starts import is_finite
 from torchmc.trees import each, on_host, placed
 from torchmc_flows import Bijection, Composed, Linear, Point, Radial
@@ -127,7 +128,8 @@ def fit_tails(engine: Engine, points: Point, present: Bijection) -> HeavyTails |
     misfit = divergence(present, pool)
     try:
         powers = _all_powers(engine, pool.position, misfit)
-    except Exception:  # A density need not be computable this far from its mass, where no chain would go.
+    except Exception as cause:  # A density need not be computable this far from its mass.
+        warn_of_failure("without a tail map, as log_prob far out in a tail", cause)
         return None
     pool = _drawn_in(engine, pool, powers)
 

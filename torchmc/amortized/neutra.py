@@ -1,16 +1,19 @@
 """An encoder with a conditional flow, and MCMC in that flow's latent space."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torchmc import options
 from torchmc.adaptation.step_size import nudged
 from torchmc.amortized.annealing import PILOTS, anneal
 from torchmc.execution.mover import KERNEL, Mover, standard_log_density
+from torchmc.model.guard import trains_batch_norm
 from torchmc.model.precision import full_precision
 from torchmc.torch_private import tree_map_only
 from torchmc_flows import Point, Target, pull_back, smooth_iaf
@@ -20,6 +23,10 @@ Transport = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 _FIRST_STEP = 0.3
 _STEP_RATE = 0.1
+_NOT_FIXED = (
+    "log_joint is random or changes its own state, so MCMC cannot refine under it. Put the decoder's "
+    "dropout and batch norm in eval() mode, use LayerNorm or GroupNorm, or pass steps=0."
+)
 
 
 def _checked(log_joint: LogJoint, latent: Tensor, x: Any) -> Tensor:
@@ -30,6 +37,24 @@ def _checked(log_joint: LogJoint, latent: Tensor, x: Any) -> Tensor:
             f"observation, {tuple(latent.shape[:2])}; got {tuple(getattr(values, 'shape', ()))}."
         )
     return values
+
+
+class _RefusingBatchNorm(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        mixes_rows = func is nn.functional.batch_norm and kwargs["training"]
+        if mixes_rows or trains_batch_norm(func, args, kwargs or {}, sys._getframe(1)):
+            raise ValueError(_NOT_FIXED)
+        return func(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def _require_fixed(log_joint: LogJoint, x: Any, transport: Transport, noise: Tensor) -> None:
+    """An adjusted step compares two evaluations, which must be of one function of each row alone."""
+    with _RefusingBatchNorm(), full_precision(noise.device):
+        first, second = (_checked(log_joint, transport(noise[:1])[0], x) for _ in range(2))
+    rounding = 16 * torch.finfo(first.dtype).eps
+    if not torch.allclose(first, second, rounding, rounding, equal_nan=True):
+        raise ValueError(_NOT_FIXED)
 
 
 def _joint(log_joint: LogJoint, x: Any) -> Target:
@@ -109,8 +134,8 @@ class NeuTra(nn.Module):
         context = self._encode(x)
         noise = self._noise(context, chains, generator)
         position, log_det = self._transport(context)(noise)
-        _, values, score = _joint(log_joint, x)(position)
         refined = self._refined(log_joint, x, context.detach(), noise, generator)
+        _, values, score = _joint(log_joint, x)(position)
         surrogate = ((score * position).sum(-1) + log_det + _checked(log_joint, refined, x)).mean()
         elbo = (values + log_det.detach() - standard_log_density(noise)).mean()
         return -(elbo + (surrogate - surrogate.detach()))
@@ -131,8 +156,8 @@ class NeuTra(nn.Module):
         stages, chains = options.count("stages", stages) or 1, options.count("chains", chains) or 1
         with torch.inference_mode(False), torch.no_grad():
             context = self._encode(x)
-            target = self._latent_target(log_joint, x, context)
-            log_weights = anneal(target, self._noise(context, PILOTS + chains, generator), stages, generator)
+            noise = self._noise(context, PILOTS + chains, generator)
+            log_weights = anneal(self._latent_target(log_joint, x, context, noise), noise, stages, generator)
             return log_weights.logsumexp(0) - math.log(chains)
 
     def _encode(self, x: Any) -> Tensor:
@@ -161,13 +186,15 @@ class NeuTra(nn.Module):
 
         return transport
 
-    def _latent_target(self, log_joint: LogJoint, x: Any, context: Tensor) -> Target:
+    def _latent_target(self, log_joint: LogJoint, x: Any, context: Tensor, noise: Tensor) -> Target:
         """The joint density of the noise, over rows `[chain * batch, latent]`."""
         transport, joint = self._transport(context), _joint(log_joint, x)
+        _require_fixed(log_joint, x, transport, noise)
 
         def target(rows: Tensor) -> Point:
             with full_precision(rows.device):
                 point = pull_back(transport, joint, rows.view(-1, len(context), rows.shape[-1]))
+            point = point._replace(gradient=point.gradient.nan_to_num(0, 0, 0))  # Or it would be a wall.
             return Point(*(t.flatten(0, 1) for t in point))
 
         return target
@@ -176,10 +203,12 @@ class NeuTra(nn.Module):
     def _refined(
         self, log_joint: LogJoint, x: Any, context: Tensor, noise: Tensor, generator: torch.Generator | None
     ) -> Tensor:
-        target = self._latent_target(log_joint, x, context)
+        if not self.steps:
+            return self._transport(context)(noise)[0]
+        target = self._latent_target(log_joint, x, context, noise)
         mover = Mover(target(noise.flatten(0, 1)), generator)
         acceptance = [mover.tick(target, self.step_size).acceptance for _ in range(self.steps)]
-        if self.training and acceptance:
+        if self.training:
             # The size is set between minibatches, so every step leaves its own posterior invariant.
             mean = torch.stack(acceptance).mean()
             self.step_size.copy_(nudged(self.step_size, mean, _STEP_RATE, KERNEL))

@@ -45,11 +45,36 @@ def poor_mixing(name: str, series: Tensor, measured: Mixing, asked: float, stop:
     )
 
 
-def overflow(name: str) -> str:
+def overflow(name: str, dtype: torch.dtype) -> str:
+    wider = "use float64, sample" if dtype == torch.float32 else "sample"
     return (
-        f"{name} ran to the limits of floating point, so the posterior is probably improper there. "
-        "Give it a proper prior."
+        f"{name} ran to the limits of floating point: it has mass nearer its bound, or further out, than "
+        f"{dtype} can hold. If the posterior is improper there, give it a proper prior. If not, {wider} its "
+        "logarithm or logit and write the density in terms of that, or tighten its prior."
     )
+
+
+def missed_mass(name: str, value: float, share: float, among: bool) -> str:
+    where = f"in a narrower or wider mode around {name}" if among else f"in another mode, with {name}"
+    return (
+        f"The chains have missed at least {share:.0%} of the mass, {where} near {value:.3g}. Use "
+        "torchmc.sample_smc, which weighs modes, or if they mirror each other, remove the symmetry with a "
+        "constraint."
+    )
+
+
+def no_gradient(name: str) -> str:
+    return (
+        f"log_prob has no finite gradient for {name} in part of the posterior, where the chains can only "
+        "grope. Keep roots, logarithms and powers of it away from values that they cannot take."
+    )
+
+
+UNFAITHFUL = (
+    "The density that was sampled differs from log_prob at the draws, so log_prob has changed during the "
+    "run, or does something that its recording misses. Pass compile=False, and keep values that depend on "
+    "the parameters in tensors."
+)
 
 
 def stuck(chain: int, latest: Tensor, name: Callable[[int], str]) -> str:
@@ -145,5 +170,5 @@ def unexplored_tails(latent: Tensor, score: Tensor, coordinates: Coordinates) ->
     return [
         f"The chains have not explored a tail of {name}: the gradients there do not balance "
         f"({errors.max():.0f} standard errors off). Use the default kernel and flow, reparameterise, "
-        "or, if the density has a jump or an edge, declare it as a constraint."
+        "remove any detach, or, if the density has a jump or an edge, declare it as a constraint."
     ]

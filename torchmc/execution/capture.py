@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchmc.execution.ticks import InPlace, Inputs, in_place, owned
 from torchmc.kernels import Noise
-from torchmc.model.density import PerformanceWarning, agree
+from torchmc.model.agreement import agree
 from torchmc.trees import each, leaves
 
 _REHEARSALS = 2
@@ -44,11 +44,6 @@ def replayable[Outcome](job: Callable[[], Outcome], device: torch.device) -> Cal
         return outcome
 
     return replay
-
-
-def warn_of_failure(doing: str, cause: Exception) -> None:
-    reason = str(cause).strip().partition("\n")[0]
-    warnings.warn(f"Running {doing} failed: {reason}", PerformanceWarning, stacklevel=3)
 
 
 class CapturedTick:

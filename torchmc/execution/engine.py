@@ -23,8 +23,9 @@ from torchmc.execution.ticks import (
     transcribed,
 )
 from torchmc.kernels import Kernel, Noise, Report, Tuning
+from torchmc.model.agreement import same_density
 from torchmc.model.cache import Cache
-from torchmc.model.density import Density, agree
+from torchmc.model.density import Density, warn_of_failure
 from torchmc_flows import Point
 
 # Work is in units of one eager operation's overhead (about two microseconds).
@@ -107,6 +108,10 @@ class Engine:
         self._ticks: Counter[str] = Counter()
         self._promoted: set[str] = set()
 
+    @property
+    def ticks(self) -> int:
+        return self._ticks.total()
+
     def state(self) -> dict[str, Any]:
         """What decides the coming draws, since compiled ticks round differently."""
         counts = {
@@ -131,7 +136,7 @@ class Engine:
         if self.ranks.size > 1:
             self.ranks.require_alike((check.position.shape, check.position.dtype, *settings))
             first = self.ranks.agreed(check)
-            self.ranks.require_alike((), agree(self.density(first.position), first))
+            self.ranks.require_alike((), same_density(self.density(first.position), first))
 
     def led[Value](self, job: Callable[[], Value]) -> Value:
         """The outcome of `job` on every rank, so that rounding cannot set the ranks on different courses.
@@ -241,7 +246,7 @@ class Engine:
             return compiled_tick(kernel, latent, noise, inputs)
         except Exception as cause:
             self.compile = False
-            capture.warn_of_failure("uncompiled, as compilation", cause)
+            warn_of_failure("uncompiled, as compilation", cause)
         return None
 
     def _captured(
@@ -259,5 +264,5 @@ class Engine:
                 )
         except RuntimeError as cause:
             self.captures = False
-            capture.warn_of_failure("without CUDA graphs, as capture", cause)
+            warn_of_failure("without CUDA graphs, as capture", cause)
         return None

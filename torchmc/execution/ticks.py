@@ -14,8 +14,9 @@ from torch import Tensor
 
 from torchmc.execution.transcript import is_small, transcribe
 from torchmc.kernels import Kernel, Noise, Tuning
+from torchmc.model.agreement import matching, matching_heights, most
 from torchmc.model.cache import Cache
-from torchmc.model.density import Density, matching, most
+from torchmc.model.density import Density, warn_of_failure
 from torchmc.torch_private import inductor_compile
 from torchmc.trees import each, leaves, refill
 
@@ -96,15 +97,17 @@ def _faithful(runner: Runner, kernel: Kernel, density: Density, noise: Noise, in
         state, (row,) = run(inputs._replace(state=start), [noise])
         return [*row.tensor_split([width, 2 * width, 2 * width + 1], -1), *leaves(state)]
 
+    def alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+        return matching(first, second) & matching_heights(first[2].flatten(), second[2].flatten())
+
     plain = partial(eagerly, kernel, density)
     eager, built = outcome(plain), outcome(runner)
-    if (same := matching(built, eager)).all():
+    if (same := alike(built, eager)).all():
         return True
     rounding = _ROUNDING_STEPS * torch.finfo(noise.normal.dtype).eps
     stable = matching(outcome(plain, rounding), eager) & matching(outcome(plain, -rounding), eager)
-    position, gradient, log_density = built[:3]
-    right_density = matching((position, log_density, gradient), density(position.contiguous()))
-    return most(torch.where(stable, same, right_density))
+    position, log_density, gradient = density(built[0].contiguous())
+    return most(torch.where(stable, same, alike(built[:3], (position, gradient, log_density))))
 
 
 def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Runner | None:
@@ -118,9 +121,13 @@ def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) 
         try:
             bind = transcribe(tick, leaves(each(owned, (noise, inputs))), len(leaves((noise, inputs.state))))
             runner = partial(_from_transcript, bind)
-            return runner if _faithful(runner, kernel, density, noise, inputs) else None
-        except Exception:  # If the fault is the tick's own, the eager tick will raise it.
+            if not _faithful(runner, kernel, density, noise, inputs):
+                raise RuntimeError("it gives other values than the eager tick")
+        except Exception as cause:
+            eagerly(kernel, density, inputs, [noise])  # If the fault is the tick's own, this raises it.
+            warn_of_failure("eagerly, as the translation to NumPy", cause)
             return None
+        return runner
 
     return _TRANSCRIBED.get((kernel, density.key, inputs.tuning.step.shape), build)
 

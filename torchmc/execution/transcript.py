@@ -26,6 +26,22 @@ _SHAPED_LIKE = {
 }
 # Strides are not those of the recording.
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, UNSAFE_VIEW: aten.reshape.default}
+_ARITHMETIC = {
+    "add",
+    "sub",
+    "rsub",
+    "mul",
+    "div",
+    "addcmul",
+    "sum",
+    "pow",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+}
 _VARIABLE = re.compile(r"\b[at]\d+\b")
 
 
@@ -41,6 +57,10 @@ def _suits_numpy(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> 
     if operator in _PRODUCTS and inputs[0].shape[-2] * inputs[1].shape[-2:].numel() > _LARGE_PRODUCT:
         return False
     if operator is aten.cat.default and len({t.dim() for t in inputs}) > 1:
+        return False
+    # Arithmetic on booleans is logic in NumPy, and their comparison with a number is in another precision.
+    booleans = sum(t.dtype == torch.bool for t in inputs)
+    if operator.overloadpacket.__name__ in _ARITHMETIC and booleans >= min(2, len(inputs)):
         return False
     numbers = {t.dtype for t in (inputs[:1] if operator is aten.index_select.default else inputs)} - {
         torch.bool

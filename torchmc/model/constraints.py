@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints
+from torch.nn.functional import logsigmoid, pad
 
 
 class _Ordered(constraints.Constraint):
@@ -35,6 +36,35 @@ class _OrderedTransform(Transform):
 
     def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
         return x[..., 1:].sum(-1)
+
+
+class _SimplexTransform(Transform):
+    """Stick breaking, in logarithms. torch's own clamps each break, which cuts off a small last share."""
+
+    domain = constraints.real_vector
+    codomain = constraints.simplex
+    bijective = True
+
+    @staticmethod
+    def _centring(x: Tensor) -> Tensor:
+        return torch.arange(x.shape[-1], 0, -1, dtype=x.dtype, device=x.device).log()
+
+    def inverse_shape(self, shape: Any) -> torch.Size:
+        return torch.Size([*shape[:-1], shape[-1] - 1])
+
+    def _log_shares(self, x: Tensor) -> Tensor:
+        odds = x - self._centring(x)
+        return pad(logsigmoid(odds), (0, 1)) + pad(logsigmoid(-odds).cumsum(-1), (1, 0))
+
+    def _call(self, x: Tensor) -> Tensor:
+        return self._log_shares(x).softmax(-1)
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        rest = y[..., 1:].flip(-1).cumsum(-1).flip(-1)
+        return y[..., :-1].log() - rest.log() + self._centring(rest)
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._log_shares(x).sum(-1)
 
 
 class _CholeskyTransform(Transform):
@@ -84,6 +114,7 @@ class _CovarianceTransform(_CholeskyTransform):
 
 _OWN_TRANSFORMS: dict[type, type[Transform]] = {
     _Ordered: _OrderedTransform,
+    type(constraints.simplex): _SimplexTransform,
     type(constraints.lower_cholesky): _CholeskyTransform,
     type(constraints.positive_definite): _CovarianceTransform,
 }
@@ -118,8 +149,8 @@ def transform_onto(constraint: object, name: str) -> Transform:
         raise ValueError(f"The constraint on {name!r} depends on parameters; give it fixed bounds.")
     if constraint.is_discrete:
         raise ValueError(f"The constraint on {name!r} is discrete. Sum that variable out of log_prob.")
-    if type(constraint) in _OWN_TRANSFORMS:
-        return _OWN_TRANSFORMS[type(constraint)]()
+    if (kind := type(elementwise(constraint))) in _OWN_TRANSFORMS:
+        return _OWN_TRANSFORMS[kind]()
     try:
         return biject_to(constraint)
     except NotImplementedError:

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from torchmc.model.density import Density, Model, agree
+from torchmc.model.agreement import same_density
+from torchmc.model.density import Density, Model
 from torchmc.model.guard import STATEFUL
 from torchmc.model.layout import Layout
+from torchmc.model.masking import Masking
+from torchmc.model.randomness import global_streams
 from torchmc.model.starts import disperse, given
 from torchmc_flows import Point, Target
 
@@ -32,18 +35,25 @@ def examine(model: Model, starts: Tensor | None, generator: torch.Generator) -> 
             point = given(
                 model, direct, starts[torch.arange(_CHECKED_POINTS, device=starts.device) % len(starts)]
             )
-        again = direct(point.position).log_density
+        streams, again = global_streams(point.position.device), direct(point.position)
     finally:
         changed = [buffer.copy_(saved) for buffer, saved in buffers if not torch.equal(buffer, saved)]
-    rounding = 16 * torch.finfo(again.dtype).eps
-    if changed or not torch.allclose(again, point.log_density, rtol=rounding, atol=rounding):
+    # Noise can be smaller than the rounding of a large total, but then it has still come from somewhere.
+    drew = streams != global_streams(point.position.device) and not all(
+        map(torch.equal, again, point, strict=True)
+    )
+    rounding = 16 * torch.finfo(point.position.dtype).eps
+    if changed or drew or not torch.allclose(again.log_density, point.log_density, rounding, rounding):
         torch.set_rng_state(stream)
         raise ValueError(STATEFUL)
+    with Masking():
+        if all(isinstance(model.call(model.parameters_at(row)), float | int) for row in point.position):
+            raise TypeError("log_prob must return a tensor; got a Python number, which has no gradient.")
     if model.with_gradient:
         _refuse_wrong_gradient(model.layout, direct, point)
     else:
         _refuse_detached(model.layout, direct, point)
-    if model.batched and not agree(model.value_and_gradient(point.position), point[1:]):
+    if model.batched and not same_density(Point(point.position, *model.all_at_once(point.position)), point):
         raise ValueError(
             "With batched=True, log_prob mixes chains: each value must depend on its own row alone."
         )
@@ -71,7 +81,7 @@ def _refuse_detached(layout: Layout, target: Target, point: Point) -> None:
         if not sloped and not torch.allclose(values[finite], values[0], rtol=1e-5, atol=1e-5):
             raise ValueError(
                 f"log_prob changes with {variable.name!r} but has no gradient for it. It is detached: look "
-                "for .detach(), .item(), NumPy, torch.no_grad() or torch.tensor() on that variable, or "
+                "for .detach(), .item(), NumPy, torch.no_grad() or torch.Tensor() on that variable, or "
                 "return the gradient too and pass with_gradient=True."
             )
 

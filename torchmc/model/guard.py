@@ -1,17 +1,26 @@
-"""Turns the failures that would stop every chain into a flag for the one chain that met them."""
+"""What happens to the user's torch calls while their density runs, and to those that would raise."""
 
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributions import Distribution
+from torch import Tensor, nn
+from torch.distributions import Distribution, constraints
 from torch.overrides import TorchFunctionMode
 
-from torchmc.torch_private import IS_ALL_TRUE, MATRIX_CHECKS, distributions_validate
+from torchmc.model.tracing import FROM_LISTS
+from torchmc.torch_private import (
+    IS_ALL_TRUE,
+    MATRIX_CHECKS,
+    Validation,
+    distributions_validate,
+    tree_leaves,
+    validation_above,
+)
 from torchmc.trees import each, leaves
 
 _REPORTING_VERSIONS = {
@@ -42,26 +51,72 @@ STATEFUL = (
 _VALIDATION_LOCK = threading.RLock()
 
 
+def trains_batch_norm(func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> bool:
+    """Whether this call is the first by which a normalisation layer would change its own statistics."""
+    if func is Tensor.add_:
+        return caller.f_code is nn.BatchNorm1d.forward.__code__
+    if func is nn.functional.instance_norm:
+        return kwargs["use_input_stats"] and kwargs["running_mean"] is not None
+    return func is nn.functional.batch_norm and kwargs["training"] and args[1] is not None
+
+
+def _stacked(nested: Any, device: torch.device) -> Tensor:
+    if isinstance(nested, list | tuple):
+        return torch.stack([_stacked(part, device) for part in nested])
+    return torch.as_tensor(nested, device=device)
+
+
 class Guard(TorchFunctionMode):
-    """While active, distribution checks and factorisations append to `checks` instead of raising."""
+    """Distribution checks and factorisations add to `flags`, since raising would stop all chains."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.checks: list[Tensor] = []
+        self.flags: list[Tensor] = []
+
+    def passes(self, valid: Tensor, validation: Validation | None, caller: FrameType) -> bool:
+        """Take note of a check's outcome for each element. False lets the caller raise as usual."""
+        # A NaN needs no flag to spoil the density.
+        if not (validation and validation.constraint is constraints.real):
+            self.flags.append(valid.all())
+        return True
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is IS_ALL_TRUE or (func is Tensor.__bool__ and sys._getframe(1).f_code in MATRIX_CHECKS):
-            self.checks.append(args[0].all())
-            return True
-        if func is torch.nn.functional.batch_norm and kwargs["training"] and args[1] is not None:
+        return self.call(func, args, kwargs or {}, sys._getframe(1))
+
+    def call(self, func: Any, args: Any, kwargs: dict[str, Any], caller: FrameType) -> Any:
+        if func is IS_ALL_TRUE:
+            return self.passes(args[0], validation_above(caller), caller)
+        if func is Tensor.__bool__ and caller.f_code in MATRIX_CHECKS:
+            return self.passes(args[0], None, caller)
+        if trains_batch_norm(func, args, kwargs, caller):
             raise ValueError(STATEFUL)
+        if func in FROM_LISTS and args and isinstance(args[-1], list | tuple):
+            parts = [part for part in tree_leaves(args[-1]) if isinstance(part, Tensor)]
+            if parts and not any(part.dim() for part in parts):
+                like = args[0] if func is Tensor.new_tensor else None
+                stack = _stacked(
+                    args[-1], kwargs.get("device") or (parts[0] if like is None else like).device
+                )
+                return stack.to(kwargs.get("dtype") or (stack if like is None else like).dtype)
         if func in _PRODUCTS and {t.dtype for t in leaves(args)} == {torch.float32, torch.float64}:
             args = each(Tensor.double, args)
         if func in _REPORTING_VERSIONS:
-            result, status = _REPORTING_VERSIONS[func](*args, **(kwargs or {}))
-            self.checks.append((status == 0).all())
+            result, status = _REPORTING_VERSIONS[func](*args, **kwargs)
+            if not self.passes(status == 0, None, caller):
+                raise torch.linalg.LinAlgError(f"{func.__name__}: the matrix has no such factorisation.")
             return result
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Raising(Guard):
+    """Failures raise, so that the user's own handlers see them."""
+
+    failed = False
+
+    def passes(self, valid: Tensor, validation: Validation | None, caller: FrameType) -> bool:
+        passed = bool(valid.all())
+        self.failed |= not passed
+        return passed
 
 
 @contextmanager

@@ -32,6 +32,13 @@ def element_name(name: str, index: Sequence[Any]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
 
 
+def spans(shape: torch.Size, whole: torch.Size) -> bool:
+    """Whether `shape` broadcasts to `whole` without enlarging it."""
+    return len(shape) <= len(whole) and all(
+        a in (1, b) for a, b in zip(shape[::-1], whole[::-1], strict=False)
+    )
+
+
 def as_dict(parameters: Parameters) -> dict[str, Tensor]:
     return parameters if isinstance(parameters, dict) else {LONE_NAME: parameters}
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchmc.model.density import Unsampleable
 from torchmc.model.layout import Layout
 from torchmc.torch_private import restoring_float32_precision
 from torchmc_flows import Point, Target
@@ -84,13 +85,13 @@ def require_precision(layout: Layout, target: Target, point: Point) -> None:
     """`point` `[chain, d]` is as near the posterior as exploring could get."""
     position, log_density, gradient = point
     if sentences := too_coarse(log_density):
-        raise ValueError(sentences[0])
+        raise Unsampleable(sentences[0])
     if position.dtype != torch.float32:
         return
     spacing = _spacing(position)
     slope = torch.fmax(gradient.abs(), target(position + spacing).gradient.abs())
     if names := layout.variables_at((slope * spacing).median(0).values > _STEEPEST_GRID):
-        raise ValueError(
+        raise Unsampleable(
             f"The posterior of {names[0]!r} is narrower than float32 can resolve so far from zero. "
             f"{_advice(position)}"
         )
@@ -100,7 +101,7 @@ def require_precision(layout: Layout, target: Target, point: Point) -> None:
     rise = ((nearby.position - position) * (nearby.gradient + gradient)).sum(-1) / 2
     noise = (nearby.log_density - log_density - rise).abs().nan_to_num(0, 0).median()
     if noise > _LARGEST_NOISE:
-        raise ValueError(
+        raise Unsampleable(
             f"log_prob has rounding errors of {noise:.2g} or more in float32, which would decide which "
             f"proposals are accepted. {_advice(position)}"
         )

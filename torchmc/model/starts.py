@@ -1,10 +1,15 @@
 """Finds each chain a finite start, or says why there is none."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 
-from torchmc.model.density import Model
+from torchmc.model.density import Model, Unsampleable
+from torchmc.model.guard import Guard
 from torchmc.model.layout import Layout
+from torchmc.model.tracing import Untraceable, sources
+from torchmc.torch_private import tree_leaves
 from torchmc_flows import Point, Target
 
 _SPREAD = 2.0
@@ -34,14 +39,14 @@ def disperse(model: Model, density: Target, count: int, generator: torch.Generat
     # Some models are finite only very near their init.
     if is_finite(exact := density(origin.repeat(count, 1))).all():
         return exact
-    raise ValueError(_explain_failure(model, origin, "No finite start was found around init"))
+    raise Unsampleable(_explain_failure(model, origin, "No finite start was found around init"))
 
 
 def given(model: Model, density: Target, positions: Tensor) -> Point:
     """The user's own starts."""
     point = density(positions)
     for chain in (~is_finite(point)).nonzero().flatten().tolist():
-        raise ValueError(
+        raise Unsampleable(
             _explain_failure(model, positions[chain], f"The start of chain {chain} is not finite")
         )
     return point
@@ -52,7 +57,7 @@ def first_finite(model: Model, candidates: Tensor) -> Tensor:
     for rows in candidates.split(3):
         if (finite := is_finite(Point(rows, *model.one_by_one(rows)))).any():
             return rows[finite]
-    raise ValueError(_explain_failure(model, candidates[0], "No draw from start is finite"))
+    raise Unsampleable(_explain_failure(model, candidates[0], "No draw from start is finite"))
 
 
 def _explain_failure(model: Model, start: Tensor, problem: str) -> str:
@@ -61,11 +66,29 @@ def _explain_failure(model: Model, start: Tensor, problem: str) -> str:
     if value.isfinite():
         names = layout.variables_at(~gradient.isfinite())
         return f"{problem}: the gradient of log_prob is not finite for {_quoted(names, layout)}."
+    if (shape := _nan_in_data(model, start)) is not None:
+        return (
+            f"{problem}: the data that log_prob reads hold NaN, in a tensor of shape {shape}. Drop those "
+            "entries, or leave their terms out with torch.where."
+        )
     advice = f"Check the starting value and constraint of {_quoted(_suspects(model, start), layout)}."
     try:
         return f"{problem}: log_prob is {float(model.value(start))} there. {advice}"
     except (ValueError, torch.linalg.LinAlgError) as error:
         return f"{problem}. {advice} There, log_prob raised: {error}"
+
+
+def _nan_in_data(model: Model, start: Tensor) -> tuple[int, ...] | None:
+    """The shape of an argument, or of any other tensor that the density reads, with a NaN in it."""
+
+    def evaluate(flat: Tensor) -> None:
+        with Guard():
+            model.value(flat)
+
+    data = [torch.as_tensor(part) for part in tree_leaves(model.args) if isinstance(part, Tensor | float)]
+    with contextlib.suppress(Untraceable):
+        data += [t for t in sources(evaluate, [start.clone()])[1] if t.dim()]
+    return next((tuple(t.shape) for t in data if t.isnan().any()), None)
 
 
 def _suspects(model: Model, start: Tensor) -> list[str]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from torchmc.torch_private import INDEX_PUT_IMPL, DispatchMode, mutates, storage_id
+from torchmc.torch_private import INDEX_PUT_IMPL, DispatchMode, mutates, storage_id, tree_leaves
 
 aten = torch.ops.aten
 _PUTTING = {aten.index_put.default, aten.index_put_.default, INDEX_PUT_IMPL}
@@ -31,6 +31,10 @@ _METHODS = {
     for name in names.split()
 }
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
+# The dispatcher sees these as a rule, but not from inside a constructor such as `torch.Tensor([a, b])`.
+_EXPORTS |= {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__}
+# Given a list of tensors, these copy the numbers out, which no gradient or recording can follow.
+FROM_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
 
 
 class Untraceable(Exception):
@@ -144,6 +148,12 @@ class _Recorder(DispatchMode):
         """Whether this is `x[mask] = number`, which keeps its shape whatever the mask."""
         return len(indices) == 1 and indices[0].dtype == torch.bool and values.numel() == 1 and not accumulate
 
+    def _selects_first(self, condition: Tensor, first: Tensor, second: Tensor) -> bool:
+        """Whether a `where` changes nothing, as when it masks the invalid among data that are all valid."""
+        whole = not second.dim() and second.dtype == first.dtype and condition.numel() <= first.numel()
+        fits = whole and first.shape[first.dim() - condition.dim() :] == condition.shape
+        return fits and self.depends(first) and not self.depends(condition) and bool(condition.all())
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _COPYING or (func in _PUTTING and self._fills_mask(*args, **kwargs)):
@@ -158,7 +168,9 @@ class _Recorder(DispatchMode):
             # Batched, this form keeps the chains first, which BLAS and the next operations take faster.
             with self:
                 return aten.mm(args[1].unsqueeze(0), args[0].t()).squeeze(0)
-        if func in _INDEXING:
+        if func is aten.where.self and self._selects_first(*args):
+            func, args = aten.clone.default, args[1:2]
+        elif func in _INDEXING:
             args = (args[0], list(self._as_positions(args[1])), *args[2:])
         elif func is aten.lift_fresh.default:
             func = aten.clone.default
@@ -193,7 +205,11 @@ class _ExportWatch(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _EXPORTS and self.recorder.depends(args[0]):
+        if func in FROM_LISTS and args and isinstance(args[-1], list | tuple):
+            exported = [part for part in tree_leaves(args[-1]) if isinstance(part, Tensor)]
+        else:
+            exported = args[:1] if func in _EXPORTS else []
+        if any(map(self.recorder.depends, exported)):
             raise Untraceable("it takes a value that depends on the parameters out of PyTorch")
         return func(*args, **(kwargs or {}))
 
@@ -255,3 +271,32 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
 def signature(tensors: Sequence[Any]) -> Hashable:
     """All that a graph assumes of its inputs; anything but a tensor stands for itself."""
     return tuple((t.shape, t.stride(), t.dtype, t.device) if isinstance(t, Tensor) else t for t in tensors)
+
+
+def sources(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[str, list[Tensor]]:
+    """A text of every operation in `function(*inputs)`, and the tensors from outside that they read.
+
+    Unlike a recording's constants, those are not the outcome of any arithmetic, which may round otherwise
+    on another machine.
+    """
+    recorder = _Recorder(inputs)
+    with _ExportWatch(recorder), recorder:
+        function(*inputs)
+    numbers = {_View.of(t): number for number, t in enumerate(inputs)}
+    outside: list[Tensor] = []
+
+    def numbered(argument: Any) -> Any:
+        if not isinstance(argument, _View):
+            return tuple(map(numbered, argument)) if isinstance(argument, tuple) else argument
+        if argument not in numbers:
+            numbers[argument] = len(numbers)
+            outside.append(recorder.tensors[argument])
+        return Slot(numbers[argument], 0)
+
+    lines = []
+    for call in recorder.calls:
+        options = [(key, numbered(value)) for key, value in call.kwargs.items() if key != "device"]
+        lines.append(f"{call.operator} {numbered(call.args)} {options}")
+        for view in filter(None, call.outputs):
+            numbers.setdefault(view, len(numbers))
+    return "\n".join(lines), outside

@@ -5,6 +5,7 @@ All return the same number of draws. One that falls short runs as long again and
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,14 +16,16 @@ from torchmc.diagnostics.monitor import Monitor
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel, Report
+from torchmc.model.headroom import loses_mass
 from torchmc.model.precision import too_coarse
 from torchmc.observations.data import ObservedDensity
 from torchmc.observations.tuning import COHERENCE, STIFF_SHARE, Tunings, as_rows
 from torchmc.sampling.collector import Collector, Notes
 from torchmc.sampling.conclusion import BLOCKED_SHARE, statistics
+from torchmc.sampling.missed_mass import iterations_for, starts, suspects
 from torchmc.sampling.selection import Selection
 from torchmc.trees import each
-from torchmc_flows import PerObservation, Point, to_model
+from torchmc_flows import PerObservation, Point, Target, pull_back, to_model
 
 # A posterior that needs more thinning than this may have a neck, and gets a warmup that can fit a flow.
 _MOST_THINNING = 8
@@ -30,6 +33,7 @@ _INDEPENDENT_STEP = 1.2
 _SKIPPED = 2
 _PATIENCE = 1.5  # Times the ticks that the median chain took.
 _SHORTEST_BLOCK = 4
+_SEEN_DRAWS = 8
 
 
 class Plan(NamedTuple):
@@ -115,6 +119,22 @@ class Batch(NamedTuple):
         group = _Group(group.observations, group.tunings._replace(point=point), notes)
         return group if kept.all() else group.part(kept)
 
+    def _suspected(self, group: _Group, draw: Tensor) -> Tensor:
+        """The observations that may have mass elsewhere. Sampled on their own, they get the full search."""
+        notes, maps = group.notes, group.tunings.maps
+        assert notes is not None
+
+        def target_of(owners: Tensor) -> Target:
+            self.engine.evaluations += len(owners)
+            geometry = PerObservation(each(lambda t: t[owners], maps))
+            return partial(pull_back, geometry.forward, self.density.of(group.observations[owners]))
+
+        seen = each(
+            lambda t: t[-_SEEN_DRAWS:].flatten(0, 1), Point(notes.latent, notes.log_density, notes.score)
+        )
+        start = starts(self.engine, self.selection.layout, PerObservation(maps), draw)
+        return suspects(target_of, seen, start, iterations_for(self.plan.draws)).owners
+
     def _judge(self, group: _Group) -> tuple[Finished, Tensor]:
         notes, count = group.notes, len(group.observations)
         assert notes is not None
@@ -126,6 +146,8 @@ class Batch(NamedTuple):
         totals = Report(*(t.sum((0, 1)) for t in notes.totals))
         passed = totals.diverged <= verdict.TOLERATED_FAILURES * self.plan.ess
         passed &= passed.new_tensor([not too_coarse(values) for values in notes.log_density.unbind(2)])
+        crowding = self.selection.crowding(columns)
+        passed &= ~loses_mass(crowding, columns.shape[:2].numel(), self.plan.ess).any(1).to(passed.device)
         if self.plan.judged:
             monitor = Monitor(self.plan.ess, superchains=0)
             shortfall = monitor.shortfall(monitor.measure([columns.flatten(2)])).view(count, -1).amax(1)
@@ -133,5 +155,6 @@ class Batch(NamedTuple):
             walled = totals.blocked > BLOCKED_SHARE * totals.finished
             balanced = (errors.view(count, -1).amax(1) < threshold).to(walled.device) | walled
             passed &= (shortfall <= 1).to(walled.device) & balanced
+            passed[self._suspected(group, position[-1, 0])] = False
         stats = {name: t[:, :, passed] for name, t in statistics(notes, group.tunings.step).items()}
         return Finished(group.observations[passed], columns[:, :, passed], stats), passed

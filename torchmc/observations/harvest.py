@@ -51,6 +51,9 @@ class Harvest:
             self.problems[index] = problems[0]
         self._store(index, as_dict(result.draws), result.stats, not problems)
 
+    def add_refused(self, index: int, reason: str) -> None:
+        self.problems[index], self.done[index] = f"its draws are NaN. {reason}", True
+
     def _store(
         self, where: Tensor | int, draws: dict[str, Tensor], stats: dict[str, Tensor], passed: bool
     ) -> None:

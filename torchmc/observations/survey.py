@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from torchmc.execution.engine import Engine
 from torchmc.kernels import GHMC
-from torchmc.model.density import PerformanceWarning
+from torchmc.model.density import PerformanceWarning, Unsampleable
 from torchmc.model.precision import full_precision
 from torchmc.model.tracing import Untraceable
 from torchmc.observations.batch import Batch
@@ -19,7 +21,7 @@ from torchmc.observations.harvest import Harvest
 from torchmc.options import Request, Setup
 from torchmc.pipeline import Pipeline
 from torchmc.progress import Progress
-from torchmc.results.result import Result
+from torchmc.results.result import ConvergenceWarning, Result
 from torchmc.sampling import conclusion
 from torchmc.sampling.checkpoint import Checkpoint
 
@@ -28,6 +30,7 @@ _LARGEST_DIMENSION = 128  # Each observation has a dense map.
 _BATCH_ELEMENTS = 2**16
 _DENSITY_ELEMENTS = 2**24
 _ATTEMPTS = 3
+_FIRST_ATTEMPTS = 8
 _SILENT = Progress(False)
 
 
@@ -49,7 +52,8 @@ class Survey:
         self._setup = (
             setup._replace(chains=_DEFAULT_CHAINS) if setup.chains is setup.starts is None else setup
         )
-        self._first = first = self._pipeline(0, setup.seed)
+        self._first_index, self._first = self._first_sound()
+        first = self._first
         self.layout, self.chains, self.ranks = first.layout, first.chains, first.ranks
         self._like, self._kernel = first.layout.origin.expand(first.chains, -1), setup.kernel or GHMC()
         # Groups come in many sizes, and each size would need a graph.
@@ -57,6 +61,8 @@ class Survey:
         self._warmup_gradients = first.engine.evaluations
         self._crowds: dict[int, Crowd | None] = {}
         self._loners: dict[int, Pipeline] = {}
+        self._refused: set[int] = set()
+        self._witness: list[Any] = []  # An observation, with positions in its posterior and their densities.
         self._density: ObservedDensity | None = None
         self._parts: tuple[Tensor, ...] = ()
         asked_alone = any(
@@ -77,7 +83,8 @@ class Survey:
 
     def renew(self, args: tuple[Any, ...]) -> None:
         self._setup = self._setup._replace(args=args or self._setup.args)
-        self._first.model = self._first.model._replace(args=self._arguments(0))
+        model = self._first.model._replace(args=self._arguments(self._first_index))
+        self._first.route = self._first.route._replace(model=model)
         if self._density:
             self._record()
         for index, loner in self._loners.items():
@@ -87,10 +94,11 @@ class Survey:
         for number in range(len(self._parts)):
             self._crowd(number, progress)
         for index in self._outside_crowds():
-            self._loner(index).warm_up(progress)
+            with self._skipping_refusal(index):
+                self._loner(index).warm_up(progress)
 
     def step(self, progress: Progress) -> Tensor:
-        position = self._like[:, None].repeat(1, len(self._observations), 1)
+        position = self._like.new_full((self.chains, len(self._observations), self._like.shape[1]), math.nan)
         for number in range(len(self._parts)):
             crowd = self._crowds[number] if number in self._crowds else self._crowd(number, progress)
             while crowd and self._density and (moved := crowd.step(self._density, self._setup.adapt)) is None:
@@ -98,7 +106,8 @@ class Survey:
             if crowd and moved is not None:
                 position[:, crowd.members] = moved
         for index in self._outside_crowds():
-            position[:, index] = self._loner(index).step(progress)
+            with self._skipping_refusal(index):
+                position[:, index] = self._loner(index).step(progress)
         return position
 
     def checkpoint(self, path: Any, every: Any, request: Request) -> Checkpoint | None:
@@ -111,11 +120,19 @@ class Survey:
         if checkpoint and (saved := checkpoint.load()):
             self.restore(saved["sampler"])
             harvest.restore(saved["harvest"])
+            self._witness = saved.get("witness", [])
+            if witness := self._witness:
+                checkpoint.require_same(
+                    witness[1:], self._first.model._replace(args=self._arguments(witness[0]))
+                )
 
         def save(now: bool = False) -> None:
             progress.observations(int(harvest.done.sum()), len(harvest.done))
             if checkpoint:
-                checkpoint.offer(lambda: {"sampler": self.state(), "harvest": harvest.state()}, now)
+                checkpoint.offer(
+                    lambda: {"sampler": self.state(), "harvest": harvest.state(), "witness": self._witness},
+                    now,
+                )
 
         try:
             save(now=True)
@@ -123,7 +140,10 @@ class Survey:
                 self._run_together(number, harvest)
                 save()
             for index in (~harvest.done).nonzero().flatten().tolist():
-                self._run_alone(index, request, harvest)
+                try:
+                    self._run_alone(index, request, harvest)
+                except Unsampleable as refusal:
+                    harvest.add_refused(index, str(refusal))
                 save()
             save(now=True)
         except KeyboardInterrupt:
@@ -168,6 +188,25 @@ class Survey:
             error.add_note(f"This is observation {index}.")
             raise
 
+    def _first_sound(self) -> tuple[int, Pipeline]:
+        """If none of several rows can be sampled, the fault is the model's."""
+        *rows, last = self._observations.likely_sound(_FIRST_ATTEMPTS)
+        for index in rows:
+            with suppress(Unsampleable):
+                return index, self._pipeline(index, self._setup.seed)
+        return last, self._pipeline(last, self._setup.seed)
+
+    @contextmanager
+    def _skipping_refusal(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except Unsampleable as refusal:
+            if index not in self._refused:
+                self._refused.add(index)
+                warnings.warn(
+                    f"Observation {index} is left as NaN. {refusal}", ConvergenceWarning, stacklevel=5
+                )
+
     def _new_pipeline(self, index: int) -> Pipeline:
         generator = self._engine.generator
         return self._pipeline(
@@ -190,7 +229,7 @@ class Survey:
         try:
             with full_precision(self._like.device):
                 self._density = ObservedDensity(
-                    first.model, self._observations, first.check.position, self._density
+                    first.route, self._observations, self._first_index, first.check.position, self._density
                 )
         except Untraceable as cause:
             self._density, self._parts, self._crowds = None, (), {}
@@ -240,4 +279,6 @@ class Survey:
             raise KeyboardInterrupt
         self._warmup_gradients += result.gradient_evaluations["warmup"]
         harvest.sampling_gradients += sampled
+        if loner.tuned:
+            self._witness = [index, *loner.tuned.chains.point[:2]]
         harvest.add_alone(index, result, problems or result.warnings)

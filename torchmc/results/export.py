@@ -27,6 +27,9 @@ def inference_data(
     if unknown := set(dims).difference(*groups.values()):
         raise ValueError(f"dims names {sorted(unknown)}, but no group has such a variable.")
 
+    def unused(axis: str) -> str:
+        return unused(f"{axis}_") if any(axis in variables for variables in groups.values()) else axis
+
     def axes_of(group: str, name: str, values: np.ndarray) -> list[str]:
         if group not in _WITHOUT_DRAWS and values.shape[:2] != shape:
             raise ValueError(
@@ -37,7 +40,15 @@ def inference_data(
         named, count = [given] if isinstance(given, str) else list(given), values.ndim - len(leading)
         if len(named) > count:
             raise ValueError(f"dims gives {name!r} {len(named)} axes, but in {group} it has {count}.")
-        return [*leading, *named, *(f"{name}_dim_{axis}" for axis in range(len(named), count))]
+        axes = [*leading, *named, *(unused(f"{name}_dim_{axis}") for axis in range(len(named), count))]
+        # An axis's labels would take the place of a variable of the same name.
+        if clashing := [axis for axis in axes if axis in groups[group] or axes.count(axis) > 1]:
+            raise ValueError(
+                f"In {group}, {clashing[0]!r} names an axis of {name!r} and also a variable or another axis. "
+                "Choose other dims, or rename the variable: "
+                f"result.draws['new'] = result.draws.pop({clashing[0]!r})."
+            )
+        return axes
 
     def dataset(group: str) -> Any:
         arrays = {name: _array(values) for name, values in groups[group].items()}

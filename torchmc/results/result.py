@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchmc import options
 from torchmc.execution.ranks import Ranks
-from torchmc.model.layout import LONE_NAME, Parameters, as_dict
+from torchmc.model.layout import Parameters, as_dict
 from torchmc.results.export import inference_data
 from torchmc.results.mapping import map_draws
 from torchmc.results.storage import read, write
@@ -36,6 +36,7 @@ class Result:
         log_evidence: From `sample_smc`, the logarithm of the integral of `exp(log_prob)`.
         log_evidence_error: Its standard error.
         group: A weak reference to the process group that holds the other chains, if any. It is not saved.
+        derived: Tensors `[chain, draw, ...]` that follow from the draws: a Pyro model's deterministic sites.
     """
 
     draws: Parameters
@@ -49,6 +50,7 @@ class Result:
     log_evidence: float | None = None
     log_evidence_error: float | None = None
     group: Any = None
+    derived: dict[str, Tensor] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"group": None}
@@ -70,17 +72,13 @@ class Result:
             )
         if self.choices.get("tail map", "none").partition(":")[0] != "none":
             notes.append("Some tails are heavy, so a mean or sd may not exist. Quantiles always do.")
-        return summarise(as_dict(self.draws), notes)
+        return summarise(as_dict(self.draws) | self.derived, notes)
 
     def gather(self) -> Result:
         """The chains of all ranks in one result. Every rank must call it, and each gets them all."""
         ranks = Ranks(self.group, self.stats["lp"].device)
-        draws, stats = (
-            {k: ranks.gathered(t) for k, t in part.items()} for part in (as_dict(self.draws), self.stats)
-        )
-        return replace(
-            self, draws=draws if isinstance(self.draws, dict) else draws[LONE_NAME], stats=stats, group=None
-        )
+        draws, stats, derived = tree_map_only(Tensor, ranks.gathered, (self.draws, self.stats, self.derived))
+        return replace(self, draws=draws, stats=stats, derived=derived, group=None)
 
     def map(self, function: Callable[..., Any], *args: Any, chunk_size: int = 256) -> Parameters:
         """`function(params, *args)`, a tensor or a dict of them, at every draw; `[chain, draw, ...]`.
@@ -106,7 +104,17 @@ class Result:
             groups: Dicts of tensors for ArviZ's other groups, such as `log_likelihood`,
                 `posterior_predictive` and `observed_data`.
         """
-        own = {"posterior": {**as_dict(self.draws), **(derived or {})}, "sample_stats": self.stats}
+        own = {"posterior": as_dict(self.draws) | self.derived, "sample_stats": self.stats}
+        for group, more in [("posterior", derived or {}), *((name, groups.pop(name, {})) for name in own)]:
+            if not isinstance(more, Mapping):
+                raise TypeError(
+                    f"derived, and each group, must be a dict of tensors by name; got {type(more)}."
+                )
+            if taken := sorted(own[group].keys() & more.keys()):
+                raise ValueError(
+                    f"The group {group} has {taken[0]!r} already. Give the new one another name."
+                )
+            own[group] = own[group] | dict(more)
         observed = [*as_dict(self.draws), *self.stats] if self.observation_converged is not None else []
         return inference_data(own | groups, self.stats["lp"].shape[:2], observed, dims or {}, coords or {})
 

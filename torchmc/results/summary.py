@@ -2,6 +2,7 @@
 
 import html
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,6 +76,9 @@ def summarise(draws: dict[str, Tensor], notes: list[str]) -> Summary:
     names = [
         element_name(name, index) for name, values in draws.items() for index in np.ndindex(values.shape[2:])
     ]
+    # A scalar named `x[0]` beside a vector `x`.
+    counts, scalar = Counter(names), [t.dim() == 2 for t in draws.values() for _ in np.ndindex(t.shape[2:])]
+    names = [repr(n) if counts[n] > 1 and alone else n for n, alone in zip(names, scalar, strict=True)]
     columns = (values.unsqueeze(-1).flatten(2).transpose(0, 1) for values in draws.values())
     figures = torch.cat([by_coordinate(_figures, part) for part in columns if part.shape[-1]]).tolist()
     return Summary(

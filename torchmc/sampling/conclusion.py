@@ -1,5 +1,6 @@
 """Judges a run and packs it into a `Result`."""
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -8,16 +9,23 @@ from torch import Tensor
 
 from torchmc.diagnostics import verdict
 from torchmc.diagnostics.mixing import FEWEST_DRAWS
+from torchmc.execution.engine import Engine
 from torchmc.kernels import Report
+from torchmc.model.agreement import matching_heights
+from torchmc.model.density import Model
 from torchmc.model.precision import too_coarse
+from torchmc.model.route import DIRECT_POINTS, lacks_gradient
 from torchmc.results.result import ConvergenceWarning, Result
 from torchmc.sampling.collector import Notes
+from torchmc.sampling.missed_mass import missed_mass
 from torchmc.sampling.run import Run
 from torchmc.sampling.selection import Selection
 from torchmc.trees import each
+from torchmc_flows import Point
 
 BLOCKED_SHARE = 1e-3
 _STUCK_RATIO = 10
+_COMPARED_DRAWS = 1024
 
 
 def _next_step(run: Run) -> str:
@@ -32,8 +40,8 @@ def _next_step(run: Run) -> str:
 def _too_short(run: Run) -> list[str]:
     selection, counts = run.selection, run.tuned.chains.engine.ranks.gathered(run.collector.transitions)
     latest = torch.cat(selection.columns(run.tuned.chains.point.position), 1)
-    if overflowing := selection.overflowing(latest.abs().amax(0)):
-        return [verdict.overflow(name) for name in overflowing]
+    if beyond := selection.out_of_range(selection.crowding(latest[None]), len(latest), run.request.ess):
+        return [verdict.overflow(name, latest.dtype) for name in beyond]
     if counts.max() > _STUCK_RATIO * (counts.min() + 1):
         return [verdict.stuck(int(counts.argmin()), latest[:, : selection.free], selection.name)]
     return [f"{run.length} draws a chain are too few to judge any variable. {_next_step(run)}"]
@@ -45,9 +53,9 @@ def problems(run: Run) -> list[str]:
         return _too_short(run)
     selection, monitor, ranks = run.selection, run.monitor, run.tuned.chains.engine.ranks
     pages, notes = run.columns, run.collector.notes(run.length)
-    sizes = torch.stack([page.abs().amax((0, 1)) for page in pages]).amax(0)
-    if overflowing := selection.overflowing(ranks.reduced(sizes, "MAX")):
-        return [verdict.overflow(name) for name in overflowing]
+    crowding = ranks.reduced(torch.stack([selection.crowding(page) for page in pages]).sum(0))
+    if beyond := selection.out_of_range(crowding, run.length * run.chain_count, run.request.ess):
+        return [verdict.overflow(name, pages[0].dtype) for name in beyond]
 
     found = too_coarse(ranks.reduced(notes.log_density.abs().min(), "MIN"))
     coordinates = verdict.Coordinates(
@@ -69,6 +77,45 @@ def problems(run: Run) -> list[str]:
     if not found and totals.blocked <= BLOCKED_SHARE * totals.finished:
         found += verdict.unexplored_tails(notes.latent, notes.score, coordinates)
     return found
+
+
+def _missed_mass(run: Run) -> list[str]:
+    chains, selection = run.tuned.chains, run.selection
+    layout, engine = selection.layout, chains.engine
+
+    def draws() -> tuple[Tensor, Tensor]:
+        if not selection.whole:
+            return chains.point[:2]
+        stride = math.ceil(run.length * len(chains.state.point.position) / _COMPARED_DRAWS)
+        position = torch.cat([page[..., : selection.free].flatten(0, 1)[::stride] for page in run.columns])
+        position = position.to(layout.origin.device)
+        companion = engine.normal(len(position), len(layout.origin) - layout.size, like=position)
+        return engine.evaluate(torch.cat([position, companion], 1), 1)[:2]
+
+    missed = missed_mass(engine, layout, chains.geometry, chains.state.point, draws, engine.ticks)
+    if missed is None:
+        return []
+    columns = torch.cat(selection.columns(torch.cat([missed.position[None], chains.point.position])), 1)
+    offsets = ((columns[0] - columns[1:].mean(0)) / columns[1:].std(0)).abs().nan_to_num(0)
+    column = selection.constrained(int(offsets[: selection.free].argmax()))
+    among = bool(offsets[: selection.free].max() < 2)
+    return [verdict.missed_mass(selection.name(column), float(columns[0, column]), missed.share, among)]
+
+
+def unsound(engine: Engine, model: Model, point: Point) -> list[str]:
+    """Holds where the chains are, however their ticks were run, to the density as it is written."""
+    sampled = each(lambda t: t[:: math.ceil(len(t) / DIRECT_POINTS)], point)
+    values, gradients = model.one_by_one(sampled.position)
+    engine.evaluations += len(values)
+    if not matching_heights(sampled.log_density, values).all():
+        return [verdict.UNFAITHFUL]
+    return list(map(verdict.no_gradient, model.layout.variables_at(lacks_gradient(values, gradients))))
+
+
+def verdict_on(run: Run, model: Model) -> list[str]:
+    """`problems`, and those that take further evaluations of the density to find."""
+    found, chains = problems(run), run.tuned.chains
+    return chains.engine.led(lambda: unsound(chains.engine, model, chains.point) + found or _missed_mass(run))
 
 
 def statistics(notes: Notes, step: Tensor | float) -> dict[str, Tensor]:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import constraints
 
+from torchmc.model.headroom import headroom, loses_mass, tallies
 from torchmc.model.layout import Layout, Parameters, Variable, element_name
 
 # A variable that is not kept is still judged, by at most this many of its coordinates.
@@ -66,18 +68,31 @@ class Selection:
             variable.name, np.unravel_index((column - columns.start) * stride, variable.shape)
         )
 
-    def overflowing(self, extremes: Tensor) -> list[str]:
-        """The variables that come near the limits of floating point, given each column's largest size."""
-        largest = torch.finfo(extremes.dtype).max
-        sizes = extremes.cpu().numpy()
-        return [
-            variable.name
-            for variable, columns, _, constrained in self._groups
-            if not constrained
-            and (
-                sizes[columns] > (largest**0.5 if variable.transform is None else 0.9 * math.log(largest))
-            ).any()
-        ]
+    def constrained(self, column: int) -> int:
+        """The column that holds the user's own value for this coordinate, or else the coordinate's."""
+        own = next(group for group in self._groups if column < group.columns.stop)
+        twin = [group for group in self._groups if group.variable is own.variable][-1]
+        same_shape = own.variable.shape == own.variable.free_shape
+        return column - own.columns.start + twin.columns.start if same_shape else column
+
+    def crowding(self, page: Tensor) -> Tensor:
+        """The `tallies` `[3, ..., column]` of a page `[draw, chain, ..., column]`."""
+        rooms = []
+        for variable, columns, stride, constrained in self._groups:
+            values = page[..., columns]
+            if constrained:
+                room = headroom(values.reshape(*page.shape[:-1], *variable.shape), variable.constraint)
+            elif variable.transform is None:
+                room = headroom(values, None)
+            else:  # Where only some coordinates are stored, they stand in as logarithms.
+                room = headroom(values.exp(), constraints.positive) if stride > 1 else values.abs() + math.inf
+            rooms.append(room.reshape(values.shape))
+        return tallies(torch.cat(rooms, -1))
+
+    def out_of_range(self, crowding: Tensor, draws: int, ess: float) -> list[str]:
+        """The variables with mass that their dtype cannot hold, given the `crowding` of so many draws."""
+        lost = loses_mass(crowding, draws, ess)
+        return list(dict.fromkeys(group.variable.name for group in self._groups if lost[group.columns].any()))
 
     def parameters(self, pages: Iterable[Tensor], chains: int, draws: int, like: Tensor) -> Parameters:
         """The kept variables `[chain, draw, ...]`, from pages `[draw, chain, column]`."""

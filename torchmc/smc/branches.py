@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchmc.model.density import Density, Model, over_chains
+from torchmc.model.density import Density, over_chains
+from torchmc.model.route import Route, without_walls
 from torchmc.model.tracing import Untraceable, record
 
 _SUMS = {torch.logsumexp, torch.special.logsumexp, Tensor.logsumexp}
@@ -47,13 +48,13 @@ class _Choosing(TorchFunctionMode):
         return chosen if keepdim else chosen.squeeze(dim)
 
 
-def branches(model: Model, position: Tensor) -> Density | None:
+def branches(route: Route, position: Tensor) -> Density | None:
     """A density of rows `[n, d + 1]`, whose last column picks the components; None if there are none."""
     choices = []
 
     def evaluate(row: Tensor) -> tuple[Tensor, Tensor]:
         with _Choosing(row[-1]) as choosing:
-            value, gradient = model.value_and_gradient(row[:-1])
+            value, gradient = route.care.evaluate(route.model, row[:-1])
         choices.append(choosing.choices)
         return value, torch.nn.functional.pad(gradient, (0, 1))
 
@@ -61,4 +62,4 @@ def branches(model: Model, position: Tensor) -> Density | None:
         recording = record(evaluate, [torch.nn.functional.pad(position, (0, 1))])
     except Untraceable:
         return None
-    return Density.of(recording, over_chains(recording)) if any(choices) else None
+    return Density.of(recording, without_walls(over_chains(recording))) if any(choices) else None

@@ -16,10 +16,11 @@ from torchmc.execution.ranks import Ranks
 from torchmc.model.density import Model
 from torchmc.model.examination import examine
 from torchmc.model.precision import full_precision, too_coarse
+from torchmc.model.route import Route
 from torchmc.model.starts import first_finite
 from torchmc.progress import Progress
 from torchmc.results.result import Result
-from torchmc.sampling.conclusion import announced
+from torchmc.sampling.conclusion import announced, unsound
 from torchmc.sampling.memory import require_room_for_chains
 from torchmc.sampling.selection import Selection
 from torchmc.smc.branches import branches
@@ -27,7 +28,7 @@ from torchmc.smc.search import MOST_MODES, Found, Search
 from torchmc.smc.start import Start
 from torchmc.smc.tempering import Population
 
-_CLOUD = 2048
+_CLOUD, _REVIEWED = 2048, 32
 _ISLANDS = 16, 20, 15, 18, 14, 12, 10, 17, 19, 13, 11, 9, 8
 _KEPT = 0.75
 _MOST_STAGES, _MOST_MOVES, _MOST_SWEEPS = 200, 24, 12
@@ -65,14 +66,15 @@ def _problems(
     found: Found, population: Population, selection: Selection, ranks: Ranks, error: float
 ) -> list[str]:
     position, log_density, _ = population.point
-    if overflowing := selection.overflowing(ranks.reduced(position.abs().amax(0), "MAX")):
-        return [verdict.overflow(name) for name in overflowing]
+    count, page = len(position) * ranks.size, torch.cat(selection.columns(position), 1)[None]
+    if beyond := selection.out_of_range(ranks.reduced(selection.crowding(page)), count, count):
+        return [verdict.overflow(name, position.dtype) for name in beyond]
     if population.power < 1:
         return [
             f"Tempering reached only the power {population.power:.2g} in {_MOST_STAGES} stages. The "
             "posterior may be improper: give every variable a proper prior."
         ]
-    sentences = _settle(population, selection, ranks, len(position) * ranks.size)
+    sentences = _settle(population, selection, ranks, count)
     sentences += too_coarse(ranks.reduced(log_density.abs().min(), "MIN"))
     if not found.complete:
         sentences.append(
@@ -92,13 +94,13 @@ def _problems(
     return sentences
 
 
-def _result(
-    found: Found, population: Population, selection: Selection, engine: Engine, searching: int
-) -> Result:
+def _result(found: Found, population: Population, model: Model, engine: Engine, searching: int) -> Result:
+    selection = Selection(model.layout, None)
     islands = engine.ranks.gathered(population.log_evidence).cpu().double()
     log_evidence = islands.logsumexp(0) - math.log(len(islands))
     error = float((islands - log_evidence).exp().std() / len(islands) ** 0.5)
-    sentences = _problems(found, population, selection, engine.ranks, error)
+    sentences = engine.led(lambda: unsound(engine, model, population.point))
+    sentences += _problems(found, population, selection, engine.ranks, error)
     position, log_density, _ = population.point
     page = _as_page(torch.cat(selection.columns(position), 1), population)
     log_density = log_density.view(page.shape[1], -1).clone()
@@ -150,11 +152,12 @@ def sample_smc(
     with full_precision(source.device), closing(Progress(shown and not ranks.rank)) as bar, ranks.together():
         layout, cloud = source.layout_and_draws(_CLOUD, generator.initial_seed() ^ 1)
         require_room_for_chains(layout.origin, particles // ranks.size)
-        model, selection = Model(log_prob, layout, options.arguments(args), *forms), Selection(layout, None)
+        model = Model(log_prob, layout, options.arguments(args), *forms)
         check, evaluations = examine(model, first_finite(model, cloud), generator)
-        engine = Engine(model.density(check), generator, False, ranks)
+        route = Route.chosen(model, check).reviewed(cloud[:_REVIEWED])
+        engine = Engine(route.density, generator, False, ranks)
         engine.require_one_model(check, evaluations, particles)
-        apart = branches(model, check.position[0]) if engine.density.key else None
+        apart = branches(route, check.position[0]) if engine.density.key else None
         found = engine.led(lambda: Search(engine, apart, cloud, particles, bar).run())
         searching, size = engine.evaluations, math.ceil(particles / islands)
         population = Population(engine, found.atlas, islands // ranks.size, size, _MOST_MOVES)
@@ -162,5 +165,5 @@ def sample_smc(
         while population.power < 1 and population.stages < _MOST_STAGES:
             population.advance(_KEPT)
             bar.count(f"tempering at {population.power:.2g}", engine.evaluations)
-        result = _result(found, population, selection, engine, searching)
+        result = _result(found, population, model, engine, searching)
     return announced(result)

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchmc.adaptation.climbing import Summits, climb
 from torchmc.execution.engine import Engine
 from torchmc.model.density import Density
 from torchmc.model.starts import is_finite
 from torchmc.progress import Progress
 from torchmc.smc.atlas import Atlas
-from torchmc.smc.climbing import Summits, climb
 from torchmc.smc.local_fits import fit_by_warmup, fit_mode
 from torchmc.smc.scales import NEGLIGIBLE, Scales
 from torchmc.smc.tempering import Population, resampled

@@ -1,5 +1,6 @@
 """Limited-memory BFGS for a batch of starts, each with its own history and step length."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -57,6 +58,8 @@ def _advanced(climbers: _Climbers, target: Target, unit: Tensor) -> tuple[_Climb
     bend = slope - trial.gradient * unit
     curvature = (move * bend).sum(-1)
     concave = better & (curvature > 1e-4 * move.norm(dim=-1) * bend.norm(dim=-1))
+    if moves.shape[1] < _MEMORY:  # Early steps need not work through a history that is still empty.
+        moves, bends = (torch.nn.functional.pad(t, (0, 0, 0, 1)) for t in (moves, bends))
     pushed = (torch.cat([new[:, None], old[:, :-1]], 1) for new, old in ((move, moves), (bend, bends)))
     arrived = ((direction * slope).sum(-1).abs() < _LEAST_RISE) & moves[:, 0].any(-1)
     moves, bends = select(concave, tuple(pushed), (moves, bends))
@@ -70,9 +73,11 @@ def _advanced(climbers: _Climbers, target: Target, unit: Tensor) -> tuple[_Climb
     ), arrived | (refusals >= _MOST_REFUSALS)
 
 
-def climb(target: Target, point: Point, unit: Tensor, iterations: int) -> Summits:
-    """Ascend from finite `point` `[n, d]`. `unit` `[d]` is each coordinate's rough scale."""
-    history = point.position.new_zeros(len(point.position), _MEMORY, len(unit))
+def climb(
+    target: Target, point: Point, unit: Tensor, iterations: int, stop: Callable[[Point], Tensor] | None = None
+) -> Summits:
+    """Ascend from finite `point` `[n, d]`, or until `stop`. `unit` `[d]` is each coordinate's scale."""
+    history = point.position.new_zeros(len(point.position), 1, len(unit))
     variance = _FIRST_STRIDE / (point.gradient * unit).norm(dim=-1).clamp_min(1e-20)
     climbers = _Climbers(
         point, history, history, variance, torch.ones_like(variance), torch.zeros_like(variance)
@@ -82,6 +87,8 @@ def climb(target: Target, point: Point, unit: Tensor, iterations: int) -> Summit
         if not len(climbers.variance):
             break
         climbers, arrived = _advanced(climbers, target, unit)
+        if stop:
+            arrived |= stop(climbers.point)
         if arrived.any():
             ends.append(each(lambda t: t[arrived], Summits(climbers.point, climbers.variance.sqrt())))  # noqa: B023
             climbers = each(lambda t: t[~arrived], climbers)  # noqa: B023
