@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.targets.database import Database
+from benchmarks.targets.database import Database, indices
 from benchmarks.targets.densities import (
     bernoulli_logit,
     beta,
@@ -33,6 +33,9 @@ def schools_nc(database: Database) -> Target:
     def derived(draws: Draws) -> Draws:
         return {"theta": draws["mu"][..., None] + draws["tau"][..., None] * draws["z"]}
 
+    def ours(draws: Draws) -> Draws:
+        return {"z": (draws["theta"] - draws["mu"][..., None]) / draws["tau"][..., None]}
+
     return Target(
         {"mu": real(), "tau": positive(), "z": real(raw["J"])},
         density,
@@ -40,6 +43,13 @@ def schools_nc(database: Database) -> Target:
         tails={1: SCHOOLS_LOG_TAU_TAILS},
         derived=derived,
         read_reference=partial(database.reference, SCHOOLS_REFERENCE),
+        program=database.program(
+            "eight_schools_noncentered",
+            "eight_schools",
+            renamed={"z": "theta_trans"},
+            theirs=derived,
+            ours=ours,
+        ),
     )
 
 
@@ -56,6 +66,7 @@ def schools_c(database: Database) -> Target:
         {"y": raw["y"], "sigma": raw["sigma"]},
         tails={1: SCHOOLS_LOG_TAU_TAILS},
         read_reference=partial(database.reference, SCHOOLS_REFERENCE),
+        program=database.program("eight_schools_centered", "eight_schools"),
     )
 
 
@@ -73,6 +84,7 @@ def kilpisjarvi(database: Database) -> Target:
         density,
         {"x": raw["x"], "y": raw["y"]},
         read_reference=partial(database.reference, "kilpisjarvi_mod-kilpisjarvi"),
+        program=database.program("kilpisjarvi", "kilpisjarvi_mod"),
     )
 
 
@@ -91,6 +103,7 @@ def diamonds(database: Database) -> Target:
         density,
         {"x": predictors - predictors.mean(axis=0), "y": raw["Y"]},
         read_reference=partial(database.reference, "diamonds-diamonds"),
+        program=database.program("diamonds", "diamonds"),
     )
 
 
@@ -108,11 +121,18 @@ def radon(database: Database) -> Target:
         {"alpha": real(raw["J"]), **scalars},
         density,
         {
-            "county": raw["county_idx"].astype(np.int64) - 1,
+            "county": indices(raw["county_idx"]),
             "log_uppm": raw["log_uppm"],
             "floor": raw["floor_measure"],
             "y": raw["log_radon"],
         },
+        program=database.program(
+            "radon_hierarchical_intercept_centered",
+            "radon_mn",
+            renamed={"mu": "mu_alpha", "s_a": "sigma_alpha", "s_y": "sigma_y"},
+            theirs=lambda draws: {"beta": np.stack([draws["b1"], draws["b2"]], axis=-1)},
+            ours=lambda draws: {"b1": draws["beta"][..., 0], "b2": draws["beta"][..., 1]},
+        ),
     )
 
 
@@ -130,6 +150,13 @@ def irt_2pl(database: Database) -> Target:
         {**effects, "m": real(), "s1": positive(), "s2": positive(), "s3": positive()},
         density,
         {"y": raw["y"]},
+        program=database.program(
+            "irt_2pl",
+            "irt_2pl",
+            renamed={"m": "mu_b", "s1": "sigma_theta", "s2": "sigma_a", "s3": "sigma_b"},
+            theirs=lambda draws: {"a": np.exp(draws["log_a"])},
+            ours=lambda draws: {"log_a": np.log(draws["a"])},
+        ),
     )
 
 
@@ -147,6 +174,7 @@ def autoregression(database: Database) -> Target:
         density,
         {"lagged": lagged, "y": series[order:]},
         read_reference=partial(database.reference, "arK-arK"),
+        program=database.program("arK", "arK"),
     )
 
 
@@ -162,6 +190,7 @@ def earnings(database: Database) -> Target:
         density,
         {"x": np.stack([np.ones_like(male), height, male, height * male], axis=1), "y": np.log(raw["earn"])},
         read_reference=partial(database.reference, "earnings-logearn_interaction"),
+        program=database.program("logearn_interaction", "earnings"),
     )
 
 
@@ -177,6 +206,7 @@ def gauss_mix(database: Database) -> Target:
         density,
         {"y": database.data("low_dim_gauss_mix")["y"]},
         read_reference=partial(database.reference, "low_dim_gauss_mix-low_dim_gauss_mix"),
+        program=database.program("low_dim_gauss_mix", "low_dim_gauss_mix"),
     )
 
 
@@ -190,10 +220,15 @@ def gp_pois(database: Database) -> Target:
         covariance = p.alpha**2 * xp.exp(-0.5 * data.squared_distance / p.rho**2) + data.jitter
         return prior + poisson_log(xp, data.k, xp.cholesky(covariance) @ p.z)
 
-    def derived(draws: Draws) -> Draws:
+    def factor(draws: Draws) -> np.ndarray:
         alpha, rho = draws["alpha"][..., None, None], draws["rho"][..., None, None]
-        factor = np.linalg.cholesky(alpha**2 * np.exp(-0.5 * squared_distance / rho**2) + jitter)
-        return {"f": (factor @ draws["z"][..., None])[..., 0]}
+        return np.linalg.cholesky(alpha**2 * np.exp(-0.5 * squared_distance / rho**2) + jitter)
+
+    def derived(draws: Draws) -> Draws:
+        return {"f": (factor(draws) @ draws["z"][..., None])[..., 0]}
+
+    def ours(draws: Draws) -> Draws:
+        return {"z": np.linalg.solve(factor(draws), draws["f"][..., None])[..., 0]}
 
     return Target(
         {"rho": positive(), "alpha": positive(), "z": real(raw["N"])},
@@ -201,6 +236,9 @@ def gp_pois(database: Database) -> Target:
         {"squared_distance": squared_distance, "jitter": jitter, "k": raw["k"]},
         derived=derived,
         read_reference=partial(database.reference, "gp_pois_regr-gp_pois_regr"),
+        program=database.program(
+            "gp_pois_regr", "gp_pois_regr", renamed={"z": "f_tilde"}, theirs=derived, ours=ours
+        ),
     )
 
 
@@ -233,4 +271,9 @@ def horseshoe(database: Database) -> Target:
         },
         density,
         {"x": raw["x"], "y": raw["y"]},
+        program=database.program(
+            "logistic_regression_rhs",
+            "ovarian",
+            renamed={"intercept": "beta0", "local": "lambda", "slab": "caux"},
+        ),
     )

@@ -1,6 +1,6 @@
 """A density written once, and its forms for each sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from benchmarks.targets.namespace import Array, Namespace, torch_namespace
 from benchmarks.targets.parameters import Parameter
-
-Draws = dict[str, np.ndarray]
+from benchmarks.targets.program import Draws, Program
 
 
 class Values:
@@ -27,18 +26,23 @@ class Target:
     Attributes:
         parameters: In the order of the flat unconstrained vector.
         density: Log density in constrained space, of a namespace, the parameters and the data.
-        data: Arrays that reach the density converted to its library.
+        data: Arrays that reach the density converted to its library. They include any
+            constant that torch.distributions would otherwise round to single precision.
         tails: Exact 5% and 95% points by flat unconstrained index, where the law is known.
         derived: Further quantities of the reference draws, computed from a sampler's draws.
         read_reference: Reads posteriordb's reference draws, where there are some.
+        program: The same posterior in Stan, where posteriordb has it.
+        start_radius: The density is finite within this distance of the origin in each coordinate.
     """
 
     parameters: dict[str, Parameter]
     density: Callable[[Namespace, Values, Values], Array]
     data: dict[str, np.ndarray] = field(default_factory=dict)
-    tails: dict[int, tuple[float, float]] = field(default_factory=dict)
+    tails: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     derived: Callable[[Draws], Draws] | None = None
     read_reference: Callable[[], Draws] | None = None
+    program: Program | None = None
+    start_radius: float = 1.0
 
     @property
     def dimension(self) -> int:
@@ -59,7 +63,7 @@ class Target:
         log_prob = self.log_prob(xp)
 
         def flat_log_prob(position: Array) -> Array:
-            params, log_jacobian = self._constrain(xp, position)
+            params, log_jacobian = self.constrain(xp, position)
             return log_prob(params) + log_jacobian
 
         return flat_log_prob
@@ -67,7 +71,7 @@ class Target:
     def for_torch(self, dtype: Any) -> tuple[Callable[[dict[str, Array]], Array], dict[str, Array], dict]:
         """Return the log density, the values at the unconstrained origin, and the constraints."""
         xp = torch_namespace(dtype)
-        init, _ = self._constrain(xp, xp.asarray(np.zeros(self.dimension)))
+        init, _ = self.constrain(xp, xp.asarray(np.zeros(self.dimension)))
         constraints = {
             name: parameter.torch_constraint()
             for name, parameter in self.parameters.items()
@@ -101,12 +105,13 @@ class Target:
 
         return {key: select(key) for key in self.reference()}
 
-    def _constrain(self, xp: Namespace, position: Array) -> tuple[dict[str, Array], Array]:
+    def constrain(self, xp: Namespace, position: Array) -> tuple[dict[str, Array], Array]:
+        """Return the named values at a flat unconstrained vector, and the log-determinant of the Jacobian."""
         params, log_jacobian, start = {}, 0.0, 0
         for name, parameter in self.parameters.items():
             free = position[start : start + parameter.size] if parameter.shape else position[start]
-            if len(parameter.shape) > 1:
-                free = free.reshape(parameter.shape)
+            if len(parameter.free_shape) > 1:
+                free = free.reshape(parameter.free_shape)
             params[name], log_determinant = parameter.constrain(xp, free)
             log_jacobian = log_jacobian + log_determinant
             start += parameter.size
