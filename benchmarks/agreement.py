@@ -1,4 +1,4 @@
-"""Check that every target has the same density and gradient in torch, JAX and PyTensor."""
+"""Check that every target has the same gradient in torch, JAX and PyTensor, and density up to a constant."""
 
 import argparse
 import sys
@@ -36,10 +36,12 @@ def in_pytensor(target: Target, point: np.ndarray) -> np.ndarray:
 
 
 def disagreement(target: Target) -> float:
-    """Return the largest relative difference from torch at a random point."""
-    point = np.random.default_rng(0).uniform(-1, 1, target.dimension)
-    expected = in_torch(target, point)
-    others = np.stack([in_jax(target, point), in_pytensor(target, point)])
+    """Return the largest relative difference from torch in gradient, and in the change between two points."""
+    points = np.random.default_rng(0).uniform(-1, 1, (2, target.dimension)) * target.start_radius
+    forms = [in_torch, in_jax, in_pytensor] if target.in_pytensor else [in_torch, in_jax]
+    found = np.array([[form(target, point) for point in points] for form in forms])
+    found[:, 0, -1] -= found[:, 1, -1]
+    expected, others = found[0, 0], found[1:, 0]
     return float(np.max(np.abs(others - expected) / (1 + np.abs(expected))))
 
 
@@ -52,7 +54,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     differences = {name: disagreement(load(name, posteriordb)) for name in NAMES + NOT_RACED}
     for name, difference in differences.items():
-        print(f"{name:12} {difference:.1e}")
+        print(f"{name:16} {difference:.1e}")
     if not all(difference < TOLERANCE for difference in differences.values()):
         sys.exit("The libraries disagree.")
 

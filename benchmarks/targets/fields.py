@@ -100,7 +100,7 @@ def kronecker_gp(database: Database) -> Target:
         rotated = output_vectors.T @ data.y @ kernel_vectors
         return (
             xp.dist.LogNormal(0.0, 1.0).log_prob(p.var1)
-            + xp.dist.HalfCauchy(2.5).log_prob(p.bw1)
+            + xp.dist.HalfCauchy(data.bandwidth_scale).log_prob(p.bw1)
             + xp.dist.LogNormal(0.0, 1.0).log_prob(p.sigma1)
             + xp.dist.LKJCholesky(outputs, 2.0).log_prob(p.L)
             + xp.dist.Normal(0.0, xp.sqrt(variance)).log_prob(rotated).sum()
@@ -109,7 +109,13 @@ def kronecker_gp(database: Database) -> Target:
     return Target(
         {"var1": positive(), "bw1": positive(), "L": corr_cholesky(outputs), "sigma1": above(1e-5)},
         density,
-        {"squared_distance": (raw["x1"][:, None] - raw["x1"]) ** 2, "y": raw["y"]},
+        {
+            "squared_distance": (raw["x1"][:, None] - raw["x1"]) ** 2,
+            "y": raw["y"],
+            "bandwidth_scale": np.array(2.5),
+        },
+        # Its gradient of eigh is ruined by the kernel's cluster of tiny eigenvalues.
+        in_pytensor=False,
         program=database.program("kronecker_gp", "synthetic_grid_RBF_kernels"),
     )
 

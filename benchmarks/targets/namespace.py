@@ -55,7 +55,7 @@ class _ImportedOnUse:
 
 def _shared_functions(module: Any) -> dict[str, Callable[..., Array]]:
     names = ("exp", "log", "log1p", "sqrt", "tanh", "logaddexp", "where", "concatenate", "stack")
-    return {name: getattr(module, name) for name in names} | {"eigh": module.linalg.eigh}
+    return {name: getattr(module, name) for name in names}
 
 
 def torch_namespace(dtype: Any) -> Namespace:
@@ -86,6 +86,7 @@ def torch_namespace(dtype: Any) -> Namespace:
         softplus=torch.nn.functional.softplus,
         logsumexp=torch.logsumexp,
         cholesky=cholesky,
+        eigh=torch.linalg.eigh,
         dist=torch.distributions,
         scan=scan,
         fold=fold,
@@ -103,12 +104,26 @@ def jax_namespace() -> Namespace:
     def fold(step: Step, state: jax.Array, *sequences: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda carried, items: (step(carried, *items), None), state, sequences)[0]
 
+    @jax.custom_vjp
+    def eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return tuple(jnp.linalg.eigh(matrix))
+
+    def eigh_backward(outputs: tuple[jax.Array, ...], cotangents: tuple[jax.Array, ...]) -> tuple[jax.Array]:
+        """Antisymmetrise before dividing by the gaps; JAX's own rule fails where they are tiny."""
+        values, vectors = outputs
+        rotation, gaps = vectors.T @ cotangents[1], values - values[:, None]
+        inner = jnp.where(gaps == 0, 0, (rotation - rotation.T) / (2 * gaps)) + jnp.diag(cotangents[0])
+        return (vectors @ inner @ vectors.T,)
+
+    eigh.defvjp(lambda matrix: (eigh(matrix),) * 2, eigh_backward)
+
     return Namespace(
         asarray=jnp.asarray,
         sigmoid=jax.nn.sigmoid,
         softplus=jax.nn.softplus,
         logsumexp=jax.nn.logsumexp,
         cholesky=jnp.linalg.cholesky,
+        eigh=eigh,
         dist=_ImportedOnUse("numpyro.distributions"),
         scan=scan,
         fold=fold,
@@ -134,6 +149,7 @@ def pytensor_namespace() -> Namespace:
         softplus=pt.softplus,
         logsumexp=pt.logsumexp,
         cholesky=cholesky,
+        eigh=pt.linalg.eigh,
         dist=_ImportedOnUse("benchmarks.targets.pymc_distributions"),
         scan=scan,
         fold=lambda *arguments: scan(*arguments)[-1],

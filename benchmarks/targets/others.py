@@ -5,7 +5,7 @@ import numpy as np
 from benchmarks.targets.database import Database
 from benchmarks.targets.namespace import Array, Namespace
 from benchmarks.targets.parameters import interval, positive, real, simplex
-from benchmarks.targets.target import Target, Values
+from benchmarks.targets.target import Draws, Target, Values
 
 
 def mixture(database: Database) -> Target:
@@ -17,10 +17,15 @@ def mixture(database: Database) -> Target:
         joint = xp.log(p.theta) + xp.dist.Normal(p.mu, p.sigma).log_prob(data.y[:, None])
         return xp.dist.Normal(0.0, 10.0).log_prob(p.mu).sum() + xp.logsumexp(joint, 1).sum()
 
+    def relabel(draws: Draws) -> Draws:
+        order = draws["mu"].argsort(-1)
+        return {name: np.take_along_axis(draws[name], order, -1) for name in ("theta", "mu", "sigma")}
+
     return Target(
         {"theta": simplex(components), "mu": real(components), "sigma": interval(0, 10, components)},
         density,
         {"y": raw["y"]},
+        relabel=relabel,
         program=database.program("normal_mixture_k", "normal_5"),
     )
 

@@ -152,13 +152,14 @@ def one_compartment(database: Database) -> Target:
             return level + width / 6 * (first + 2 * second + 2 * third + fourth)
 
         levels = xp.scan(step, data.initial, data.starts, data.widths)[data.measured]
-        prior = xp.dist.HalfCauchy(1.0).log_prob(xp.stack([p.k_a, p.K_m, p.V_m, p.sigma])).sum()
+        prior = xp.dist.HalfCauchy(data.prior_scale).log_prob(xp.stack([p.k_a, p.K_m, p.V_m, p.sigma])).sum()
         return prior + xp.dist.LogNormal(xp.log(levels), p.sigma).log_prob(data.y).sum()
 
     return Target(
         dict.fromkeys(("k_a", "K_m", "V_m", "sigma"), positive()),
         density,
         {
+            "prior_scale": np.array(1.0),
             "initial": np.array(0.0),
             "starts": mesh[:-1],
             "widths": np.diff(mesh),

@@ -8,7 +8,7 @@ from benchmarks.targets.densities import beta, normal
 from benchmarks.targets.namespace import Array, Namespace
 from benchmarks.targets.parameters import positive, real, unit
 from benchmarks.targets.quadrature import nested_log_scale_tails, normal_scale_mixture_tails
-from benchmarks.targets.target import Target, Values
+from benchmarks.targets.target import Draws, Target, Values
 
 
 def _normal_tails(scale: float) -> tuple[float, float]:
@@ -19,18 +19,26 @@ def _normal_tails(scale: float) -> tuple[float, float]:
 def gauss100() -> Target:
     """A randomly rotated normal with variances log-spaced from 0.01 to 100."""
     rotation, _ = np.linalg.qr(np.random.default_rng(0).standard_normal((100, 100)))
+    scales = np.logspace(-1, 1, 100)
 
     def density(xp: Namespace, p: Values, data: Values) -> Array:
         return normal(xp, data.whitening @ p.x, 0, 1)
 
-    return Target({"x": real(100)}, density, {"whitening": rotation / np.logspace(-1, 1, 100)[:, None]})
+    def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> Draws:
+        return {"x": rng.normal(0, scales, (*shape, 100)) @ rotation}
+
+    return Target({"x": real(100)}, density, {"whitening": rotation / scales[:, None]}, draw_exactly=draw)
 
 
 def banana() -> Target:
     def density(xp: Namespace, p: Values, data: Values) -> Array:
         return normal(xp, p.x, 0, 10) + normal(xp, p.y, 0.03 * (p.x**2 - 100), 1)
 
-    return Target({"x": real(), "y": real()}, density, tails={0: _normal_tails(10)})
+    def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> Draws:
+        x = rng.normal(0, 10, shape)
+        return {"x": x, "y": rng.normal(0.03 * (x**2 - 100), 1)}
+
+    return Target({"x": real(), "y": real()}, density, tails={0: _normal_tails(10)}, draw_exactly=draw)
 
 
 def _funnel_density(xp: Namespace, p: Values, data: Values) -> Array:

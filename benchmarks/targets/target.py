@@ -27,11 +27,14 @@ class Target:
         parameters: In the order of the flat unconstrained vector.
         density: Log density in constrained space, of a namespace, the parameters and the data.
         data: Arrays that reach the density converted to its library. They include any
-            constant that torch.distributions would otherwise round to single precision.
+            constant with which torch.distributions would otherwise work in single precision.
         tails: Exact 5% and 95% points by flat unconstrained index, where the law is known.
         derived: Further quantities of the reference draws, computed from a sampler's draws.
         read_reference: Reads posteriordb's reference draws, where there are some.
+        draw_exactly: Gives independent draws, of a generator and their leading shape, where that is possible.
+        relabel: Puts exchangeable components in order, so that draws from equivalent modes can be compared.
         program: The same posterior in Stan, where posteriordb has it.
+        in_pytensor: Whether PyTensor gets the density and its gradient right.
         start_radius: The density is finite within this distance of the origin in each coordinate.
     """
 
@@ -41,7 +44,10 @@ class Target:
     tails: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     derived: Callable[[Draws], Draws] | None = None
     read_reference: Callable[[], Draws] | None = None
+    draw_exactly: Callable[[np.random.Generator, tuple[int, ...]], Draws] | None = None
+    relabel: Callable[[Draws], Draws] | None = None
     program: Program | None = None
+    in_pytensor: bool = True
     start_radius: float = 1.0
 
     @property
@@ -86,6 +92,28 @@ class Target:
             for name, parameter in self.parameters.items()
         ]
         return np.concatenate([block.reshape(*block.shape[:2], -1) for block in blocks], axis=-1)
+
+    def comparable(self, draws: Draws) -> np.ndarray:
+        """Return the unconstrained draws, relabelled if the target has equivalent modes."""
+        return self.unconstrain(self.relabel(draws) if self.relabel else draws)
+
+    def coordinate_names(self) -> list[str]:
+        """Name each unconstrained coordinate by its variable, and its flat index there."""
+        return [
+            f"{name}[{index}]" if parameter.shape else name
+            for name, parameter in self.parameters.items()
+            for index in range(parameter.size)
+        ]
+
+    def placeholders(self) -> Draws:
+        """Return arrays with the variables' shapes, from which to learn the names of Stan's."""
+        return {name: np.full(parameter.shape, 0.5) for name, parameter in self.parameters.items()}
+
+    def program_absence(self) -> str | None:
+        """Return why Stan cannot run this target, if it cannot."""
+        if self.program is None:
+            return "no Stan program"
+        return None if self.program.source.is_file() else f"posteriordb lacks {self.program.source.name}"
 
     def reference(self) -> Draws:
         """Return posteriordb's reference draws [chain, draw], under names such as `theta[1]`."""
