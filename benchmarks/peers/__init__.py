@@ -1,10 +1,12 @@
 """Other samplers behind one interface. Each module imports its own library, so this one imports none."""
 
 import os
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
+
+from benchmarks.targets import Target
 
 CHAINS = 4
 
@@ -17,21 +19,28 @@ class Cost:
     gradients: int
 
 
-class Peer(Protocol):
+class Peer(ABC):
     """A sampler for one target. Constructing it does all the compiling."""
 
+    # What a cached build spared the constructor, which the cold figure is charged all the same.
+    saved_seconds = 0.0
+
+    @abstractmethod
     def warm_up(self, seed: int) -> Cost:
         """Start new chains and adapt them."""
-        ...
 
+    def complete(self, warmup: Cost) -> Cost:
+        """Add to warmup's cost whatever can only be counted off the clock."""
+        return warmup
+
+    @abstractmethod
     def sample(self, draws: int, seconds: float) -> tuple[np.ndarray, Cost]:
         """Draw [chain, draw, dimension] from the end of warmup: about `draws`, or what fits in `seconds`."""
-        ...
 
 
-def initial_positions(seed: int, dimension: int) -> np.ndarray:
+def initial_positions(seed: int, target: Target) -> np.ndarray:
     """Jitter the origin as PyMC does, so that all peers start alike."""
-    return np.random.default_rng(seed).uniform(-1, 1, (CHAINS, dimension))
+    return np.random.default_rng(seed).uniform(-1, 1, (CHAINS, target.dimension)) * target.start_radius
 
 
 def available_cores() -> int:

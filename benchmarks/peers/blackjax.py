@@ -11,7 +11,7 @@ from blackjax.adaptation.mclmc_adaptation import MCLMCAdaptationState
 from blackjax.mcmc import adjusted_mclmc_dynamic
 from blackjax.mcmc.dynamic_hmc import DynamicHMCState
 
-from benchmarks.peers import Cost, initial_positions
+from benchmarks.peers import Cost, Peer, initial_positions
 from benchmarks.peers.jax_chains import chain_keys, compile_block, run_blocks
 from benchmarks.targets import Target
 from benchmarks.targets.namespace import jax_namespace
@@ -28,7 +28,7 @@ class Chain(NamedTuple):
     key: jax.Array
 
 
-class BlackJax:
+class BlackJax(Peer):
     def __init__(self, target: Target, mean_steps: float = 2.0) -> None:
         log_prob = target.flat_log_prob(jax_namespace())
         random_steps = adjusted_mclmc_dynamic.make_random_trajectory_length_fn(True)
@@ -65,14 +65,14 @@ class BlackJax:
             gradients = GRADIENTS_PER_STEP * info.num_integration_steps
             return Chain(state, chain.tuning, next_key), (state.position, gradients)
 
-        self._dimension = target.dimension
-        example = initial_positions(0, target.dimension), chain_keys(0)
+        self._target = target
+        example = initial_positions(0, target), chain_keys(0)
         lowered = jax.pmap(tune).lower(*example)
         self._tune = lowered.compile()
         self._block = compile_block(transition, lowered.out_info[0])
 
     def warm_up(self, seed: int) -> Cost:
-        arguments = initial_positions(seed, self._dimension), chain_keys(seed)
+        arguments = initial_positions(seed, self._target), chain_keys(seed)
         start = time.perf_counter()
         self._adapted, gradients = jax.block_until_ready(self._tune(*arguments))
         return Cost(time.perf_counter() - start, int(np.asarray(gradients).sum()))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from numpyro.infer.hmc import HMCState, hmc
 
-from benchmarks.peers import Cost, initial_positions
+from benchmarks.peers import Cost, Peer, initial_positions
 from benchmarks.peers.jax_chains import chain_keys, compile_block, run_blocks
 from benchmarks.targets import Target
 from benchmarks.targets.namespace import jax_namespace
@@ -14,7 +14,7 @@ WARMUP = 500
 UNREGULARISED_DIMENSIONS = 10
 
 
-class NumPyro:
+class NumPyro(Peer):
     def __init__(self, target: Target, dense: bool = False) -> None:
         log_prob = target.flat_log_prob(jax_namespace())
         init_kernel, sample_kernel = hmc(lambda position: -log_prob(position), algo="NUTS")
@@ -35,7 +35,7 @@ class NumPyro:
             state = sample_kernel(state)
             return state, (state.z, state.num_steps)
 
-        self._dimension = target.dimension
+        self._target = target
         self._start = jax.pmap(start)
         self._block = compile_block(transition, self._initial_states(0))
 
@@ -48,4 +48,4 @@ class NumPyro:
         return positions, cost
 
     def _initial_states(self, seed: int) -> HMCState:
-        return self._start(initial_positions(seed, self._dimension), chain_keys(seed))
+        return self._start(initial_positions(seed, self._target), chain_keys(seed))

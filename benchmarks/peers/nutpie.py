@@ -40,7 +40,7 @@ class Nutpie(RestartingPeer):
             chains=CHAINS,
             cores=available_cores(),
             seed=seed,
-            low_rank_modified_mass_matrix=self._low_rank,
+            adaptation="low_rank" if self._low_rank else "diag",
             progress_bar=False,
             return_raw_trace=True,
         )

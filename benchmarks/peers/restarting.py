@@ -1,13 +1,13 @@
 """Tells warmup from sampling for a sampler that does both in one call."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import numpy as np
 
-from benchmarks.peers import Cost
+from benchmarks.peers import Cost, Peer
 
 
-class RestartingPeer(ABC):
+class RestartingPeer(Peer):
     """Runs a seed twice: with almost no draws, which costs its warmup, and then in full."""
 
     @abstractmethod

@@ -23,7 +23,7 @@ WARMUP = 400
 
 class Walnutpie(RestartingPeer):
     def __init__(self, target: Target) -> None:
-        self._dimension = target.dimension
+        self._target = target
         self._callback = _compile_callback(target)
 
     def run(self, seed: int, draws: int) -> tuple[np.ndarray, Cost]:
@@ -31,7 +31,7 @@ class Walnutpie(RestartingPeer):
         start = time.perf_counter()
         chains = walnutpie.walnuts_pyfunc(
             (self._callback.ctypes, ctypes.byref(gradients)),
-            inits=initial_positions(seed, self._dimension),
+            inits=initial_positions(seed, self._target),
             num_chains=CHAINS,
             seed=seed,
             min_warmup_iter=WARMUP,
@@ -63,9 +63,10 @@ def _compile_callback(target: Target) -> numba.core.ccallback.CFunc:
     """Return a C function of the log density and gradient that counts its calls in its last argument."""
     dimension = target.dimension
     position = pt.tensor("position", dtype="float64", shape=(dimension,))
-    # The rewrites that PyMC applies before it differentiates.
+    # The rewrites that PyMC applies; the last makes an invalid parameter give -inf and not an exception.
     log_prob = rewrite_graph(
-        target.flat_log_prob(pytensor_namespace())(position), include=("canonicalize", "stabilize")
+        target.flat_log_prob(pytensor_namespace())(position),
+        include=("canonicalize", "stabilize", "local_check_parameter_to_ninf_switch"),
     )
     evaluate = pytensor.function(
         [position], [log_prob, pytensor.grad(log_prob, position)], mode="NUMBA"

@@ -11,6 +11,7 @@ from benchmarks.race.plot import save_plot
 from benchmarks.race.records import Record, Results
 from benchmarks.race.schedule import Plan, race_target
 from benchmarks.race.table import markdown
+from benchmarks.stan.build import cmdstan
 from benchmarks.targets import NAMES, NEED_POSTERIORDB
 
 
@@ -46,6 +47,11 @@ def parse_arguments() -> argparse.Namespace:
             f"--peers-python names no file, {arguments.peers_python}. Set the peers up with: "
             "python3.14 -m venv .venv-peers && .venv-peers/bin/pip install --group peers"
         )
+    if "stan" in arguments.peers:
+        try:
+            cmdstan()
+        except FileNotFoundError as error:
+            parser.error(f"{error} Or leave stan out of --peers.")
     needing_data = [name for name in arguments.targets if name in NEED_POSTERIORDB]
     if needing_data and not (
         arguments.posteriordb and (arguments.posteriordb / "posterior_database").is_dir()

@@ -20,7 +20,9 @@ class Duel:
 
     @property
     def ratio(self) -> float | None:
-        """Return how many times better torchmc is: zero if it was not right, and None if no peer was."""
+        """Return how many times better torchmc is: zero if it was not right, and None if it alone was."""
+        if self.ours == math.inf:
+            return 0.0
         return self.theirs / self.ours if self.theirs < math.inf else None
 
 

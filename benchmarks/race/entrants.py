@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.peers import CHAINS
-from benchmarks.targets import NAMES
+from benchmarks.targets import NAMES, Target
 
 # The chains already fill the cores.
 ONE_BLAS_THREAD = {"OPENBLAS_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
@@ -27,18 +27,29 @@ class Entrant:
     environment: dict[str, str] = field(default_factory=dict)
     targets: tuple[str, ...] = NAMES
     largest_dimension: float = float("inf")
+    needs_program: bool = False
+    needs_pytensor: bool = False
+
+    def obstacle(self, target: Target) -> str | None:
+        """Return why this peer skips the target, if it does."""
+        if target.dimension > self.largest_dimension:
+            return "too many dimensions"
+        if self.needs_pytensor and not target.in_pytensor:
+            return "no density in PyTensor"
+        return target.program_absence() if self.needs_program else None
 
 
 # Likely winners come first, so that the others can be stopped as soon as they are beaten.
 PEERS = {
-    "nutpie_low_rank": Entrant("nutpie.Nutpie", {"low_rank": True}, ONE_BLAS_THREAD),
+    "nutpie_low_rank": Entrant("nutpie.Nutpie", {"low_rank": True}, ONE_BLAS_THREAD, needs_pytensor=True),
     "numpyro_dense": Entrant("numpyro.NumPyro", {"dense": True}, JAX_SETTINGS, largest_dimension=1000),
-    "nutpie": Entrant("nutpie.Nutpie", {}, ONE_BLAS_THREAD),
+    "nutpie": Entrant("nutpie.Nutpie", {}, ONE_BLAS_THREAD, needs_pytensor=True),
     "numpyro": Entrant("numpyro.NumPyro", {}, JAX_SETTINGS),
+    "stan": Entrant("stan.Stan", needs_program=True),
     # BlackJAX's tuner leaves the number of steps in a trajectory to the user; two is its default.
     "blackjax": Entrant("blackjax.BlackJax", {"mean_steps": 2.0}, JAX_SETTINGS),
     "blackjax_long": Entrant("blackjax.BlackJax", {"mean_steps": 8.0}, JAX_SETTINGS),
-    "walnutpie": Entrant("walnutpie.Walnutpie", {}, ONE_BLAS_THREAD),
+    "walnutpie": Entrant("walnutpie.Walnutpie", {}, ONE_BLAS_THREAD, needs_pytensor=True),
     "pyro": Entrant("pyro.Pyro", targets=("schools_nc", "arK", "gauss_mix", "banana", "radon")),
 }
 

@@ -22,7 +22,7 @@ class PeerRunner:
         with time_limit(COMPILE_SECONDS):
             implementation = getattr(importlib.import_module(f"benchmarks.peers.{module}"), name)
             self._peer: Peer = implementation(target, **entrant.options)
-        self._startup_seconds = job.age()
+        self._startup_seconds = job.age() + self._peer.saved_seconds
         self._job = job
         self._target = target
 
@@ -33,6 +33,8 @@ class PeerRunner:
         job = self._job
         with time_limit(job.cap):
             warmup = self._peer.warm_up(seed)
+        with time_limit(4 * job.cap):
+            warmup = self._peer.complete(warmup)
         details = {"startup_seconds": self._startup_seconds, "warmup": asdict(warmup)}
         least = self._figures(warmup, Cost(0, 0), ess=1)
         if bar and all(least[measure] > bar[measure] for measure in bar):

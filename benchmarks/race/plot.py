@@ -21,7 +21,7 @@ STYLES = {
     TORCHMC_WARM: {**STAR, "color": "black", "label": "torchmc"},
     TORCHMC_COLD: {**STAR, "color": "black"},
     **{
-        peer: {"marker": "osD^v<>P"[index % 8], "color": f"C{index}", "alpha": 0.8, "label": peer}
+        peer: {"marker": "osD^v<>PX"[index % 9], "color": f"C{index}", "alpha": 0.8, "label": peer}
         for index, peer in enumerate(PEERS)
     },
 }

@@ -17,8 +17,9 @@ CHECKOUT = Path(__file__).parents[2]
 
 
 class Worker:
-    def __init__(self, job: Job, python: Path | str) -> None:
+    def __init__(self, job: Job, python: Path | str, module: str = "benchmarks.race.worker") -> None:
         self._job = job
+        self._killed = False
         self._scratch = tempfile.TemporaryDirectory(prefix="torchmc-race-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "log")
         environment = dict(os.environ)
@@ -29,13 +30,14 @@ class Worker:
             environment |= _empty_caches(self._scratch.name)
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [python, "-m", "benchmarks.race.worker", json.dumps(asdict(job))],
+                [python, "-m", module, json.dumps(asdict(job))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 cwd=CHECKOUT,
                 env=environment,
                 text=True,
+                process_group=0,
             )
 
     @property
@@ -49,15 +51,23 @@ class Worker:
             return Record.from_json(answer)
 
         job, code = self._job, self._process.wait()
+        self._kill()
         if code == -signal.SIGALRM:
             return Record(job.target, job.sampler, seed, "timed out", details={"cap": job.cap})
         error = f"Exit status {code}\n{self._log.read_text(errors='replace')[-2000:]}"
         return Record(job.target, job.sampler, seed, "failed", details={"error": error})
 
     def close(self) -> None:
-        self._process.kill()
+        self._kill()
         self._process.wait()
         self._scratch.cleanup()
+
+    def _kill(self) -> None:
+        """End the worker's whole group, or its chains and compilers would slow the next run."""
+        if not self._killed:
+            self._killed = True
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
 
 
 def _empty_caches(folder: str) -> dict[str, str]:

@@ -10,7 +10,7 @@ COLD_ESS = 1000
 MEASURES = ("warm", "gradients", "cold")
 
 # A "beaten" run was stopped because its warmup alone cost more than another peer's whole run.
-Status = Literal["right", "wrong", "beaten", "timed out", "failed"]
+Status = Literal["right", "wrong", "beaten", "timed out", "failed", "skipped"]
 
 
 @dataclass(frozen=True)

@@ -24,12 +24,12 @@ class Plan:
 
 def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
     """Make the runs that `results` lacks, adding and yielding each record."""
-    dimension = load(target, plan.posteriordb).dimension
+    posterior = load(target, plan.posteriordb)
     workers: dict[str, Worker] = {}
 
     def run(sampler: str, seed: int) -> Record:
-        if sampler in PEERS and dimension > PEERS[sampler].largest_dimension:
-            return Record(target, sampler, seed, "timed out", details={"skipped": "too many dimensions"})
+        if sampler in PEERS and (obstacle := PEERS[sampler].obstacle(posterior)):
+            return Record(target, sampler, seed, "skipped", details={"reason": obstacle})
         if sampler in workers and (sampler == TORCHMC_COLD or not workers[sampler].alive):
             workers.pop(sampler).close()
         if sampler not in workers:

@@ -8,17 +8,30 @@ from benchmarks.race.comparisons import COMPARISONS, Comparison
 from benchmarks.race.entrants import PEERS, TORCHMC
 from benchmarks.race.records import MEASURES, Results
 from benchmarks.race.standings import figure
-from benchmarks.targets import NAMES
+from benchmarks.targets import NAMES, WIDE
+
+# A loss has no ratio, and zero would erase the mean. It counts as this, or as the worst ratio if lower.
+LOSS_RATIO = 0.1
 
 
 def markdown(results: Results) -> str:
     summary = _table(
-        ["Measure", "Geometric mean", "Targets", "Worst target", "Left out: torchmc is not right"],
+        [
+            "Measure",
+            "Geometric mean",
+            "Targets",
+            "Mean without losses",
+            "Worst other target",
+            "Losses",
+            "Left out: only torchmc is right",
+        ],
         [_summary_row(results, comparison) for comparison in COMPARISONS],
     )
     sections = [
         "# The race",
         "Figures are medians over seeds. A ratio above 1 favours torchmc.",
+        f"Means are over the wide set. A target on which torchmc is not right is a loss, and counts as "
+        f"{LOSS_RATIO}x, or as the worst ratio if that is lower.",
         summary,
     ]
     for comparison in COMPARISONS:
@@ -27,19 +40,19 @@ def markdown(results: Results) -> str:
 
 
 def _summary_row(results: Results, comparison: Comparison) -> list[str]:
-    duels = comparison.duels(results)
+    duels = [duel for duel in comparison.duels(results) if duel.target in WIDE]
     ratios = {duel.target: duel.ratio for duel in duels if duel.ratio}
-    not_right = ", ".join(duel.target for duel in duels if duel.ratio == 0)
-    if not ratios:
-        return [comparison.title, "", "0", "", not_right]
-    worst = min(ratios, key=ratios.__getitem__)
-    mean = geometric_mean(ratios.values())
+    losses = [duel.target for duel in duels if duel.ratio == 0]
+    counted = [*ratios.values(), *[min([LOSS_RATIO, *ratios.values()])] * len(losses)]
+    worst = min(ratios, key=ratios.__getitem__, default=None)
     return [
         comparison.title,
-        f"{_number(mean)}x",
-        str(len(ratios)),
-        f"{worst}, {_number(ratios[worst])}x",
-        not_right,
+        f"{_number(geometric_mean(counted))}x" if counted else "",
+        str(len(counted)),
+        f"{_number(geometric_mean(ratios.values()))}x" if ratios else "",
+        f"{worst}, {_number(ratios[worst])}x" if worst else "",
+        ", ".join(losses),
+        ", ".join(duel.target for duel in duels if duel.ratio is None),
     ]
 
 
@@ -48,9 +61,9 @@ def _duel_table(results: Results, comparison: Comparison) -> str:
         [
             duel.target,
             _number(duel.ours) or "not right",
-            duel.peer if duel.ratio is not None else "none is right",
+            duel.peer if duel.theirs < math.inf else "none is right",
             _number(duel.theirs),
-            f"{_number(duel.ratio)}x" if duel.ratio else "",
+            f"{_number(duel.ratio)}x" if duel.ratio else "loss" if duel.ratio == 0 else "",
         ]
         for duel in comparison.duels(results)
     ]
