@@ -14,6 +14,11 @@ def effective_draws(unconstrained: np.ndarray) -> float:
     return float(np.min(sizes))
 
 
+def mean_ess(series: np.ndarray) -> np.ndarray:
+    """Return the ESS of each coordinate's mean."""
+    return arviz.ess(_dataset(series), method="mean")["x"].values
+
+
 def largest_rhat(unconstrained: np.ndarray) -> float:
     """Return the largest rank-normalised split R-hat over the coordinates."""
     return float(np.max(arviz.rhat(_dataset(unconstrained))["x"].values))

@@ -1,0 +1,1 @@
+"""The wide set without peers, judged against reference answers: `python -m benchmarks.wide --help`."""

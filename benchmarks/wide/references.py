@@ -1,0 +1,91 @@
+"""Build the reference answers: from exact draws, from posteriordb's, or else from a long run of Stan.
+
+Stan's draws count only with no divergence, R-hat under 1.01 and enough effective draws. It gets smaller
+steps if it diverges and more draws if it mixes slowly, until the cap. Answers already cached are kept.
+"""
+
+import argparse
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import effective_draws, largest_rhat
+from benchmarks.peers import CHAINS, available_cores
+from benchmarks.stan.executable import Executable
+from benchmarks.targets import NAMES, Target, load
+from benchmarks.targets.program import assemble
+from benchmarks.wide.store import Reference
+from benchmarks.wide.summary import summarise
+
+EXACT_DRAWS = 25_000
+FIRST_DRAWS, MOST_DRAWS = 2500, 40_000
+ACCEPTANCES = (0.9, 0.99)
+RHAT_LIMIT, LEAST_ESS = 1.01, 1000
+
+
+def without_stan(target: Target) -> Reference | None:
+    """Return the reference if it needs no sampling."""
+    if target.draw_exactly is not None:
+        draws = target.draw_exactly(np.random.default_rng(0), (CHAINS, EXACT_DRAWS))
+        return Reference("exact draws", summarise(target.comparable(draws)))
+    if target.read_reference is not None:
+        draws = target.program.from_stan(assemble(target.reference()))
+        return Reference("posteriordb's draws", summarise(target.comparable(draws)))
+    # Quadrature serves where Stan misses the neck of a funnel, which it can do without a warning.
+    return Reference("exact tails only") if target.tails else None
+
+
+def from_stan(target: Target, cap: float, cores: int) -> Reference:
+    if absence := target.program_absence():
+        return Reference(absence)
+    executable = Executable(target.program)
+    deadline, draws, acceptances = time.monotonic() + cap, FIRST_DRAWS, list(ACCEPTANCES)
+    attempts = []
+    while acceptances and draws <= MOST_DRAWS:
+        arguments = [[f"num_samples={draws}", "adapt", f"delta={acceptances[0]}"]] * CHAINS
+        try:
+            files = executable.sample(arguments, len(attempts), cores, seconds=deadline - time.monotonic())
+        except subprocess.TimeoutExpired:
+            attempts.append(f"over the cap of {cap:g} s")
+            break
+        found = executable.draws(files, target.placeholders())
+        free = target.comparable(found)
+        divergences, rhat, ess = int(found["divergent__"].sum()), largest_rhat(free), effective_draws(free)
+        attempts.append(
+            f"{CHAINS * draws:,} draws at acceptance {acceptances[0]}, {divergences} divergent, "
+            f"R-hat {rhat:.3f}, ESS {ess:,.0f}"
+        )
+        if divergences:
+            del acceptances[0]
+        elif rhat < RHAT_LIMIT and ess >= LEAST_ESS:
+            return Reference(f"Stan: {attempts[-1]}", summarise(free))
+        else:
+            draws *= 2
+    return Reference(f"Stan gave none: {'; then '.join(attempts)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--posteriordb", type=Path, required=True, help="the folder that holds posterior_database/"
+    )
+    parser.add_argument("--targets", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
+    parser.add_argument("--cap", type=float, default=600, help="seconds of Stan's sampling for a target")
+    parser.add_argument("--cores", type=int, default=available_cores())
+    parser.add_argument("--retry", action="store_true", help="try again where the cache has no answer")
+    given = parser.parse_args()
+    if given.cores < 1 or not given.cap > 0:
+        parser.error("--cores and --cap must be positive")
+    for name in given.targets:
+        reference = Reference.load(name)
+        if reference is None or (given.retry and reference.summary is None):
+            target = load(name, given.posteriordb)
+            reference = without_stan(target) or from_stan(target, given.cap, given.cores)
+            reference.save(name)
+        print(f"{name:16} {reference.note}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
