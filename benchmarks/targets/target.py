@@ -1,6 +1,6 @@
 """A density written once, and its forms for each sampler."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,8 +8,7 @@ import numpy as np
 
 from benchmarks.targets.namespace import Array, Namespace, torch_namespace
 from benchmarks.targets.parameters import Parameter
-
-Draws = dict[str, np.ndarray]
+from benchmarks.targets.program import Draws, Program
 
 
 class Values:
@@ -27,18 +26,29 @@ class Target:
     Attributes:
         parameters: In the order of the flat unconstrained vector.
         density: Log density in constrained space, of a namespace, the parameters and the data.
-        data: Arrays that reach the density converted to its library.
+        data: Arrays that reach the density converted to its library. They include any
+            constant with which torch.distributions would otherwise work in single precision.
         tails: Exact 5% and 95% points by flat unconstrained index, where the law is known.
         derived: Further quantities of the reference draws, computed from a sampler's draws.
         read_reference: Reads posteriordb's reference draws, where there are some.
+        draw_exactly: Gives independent draws, of a generator and their leading shape, where that is possible.
+        relabel: Puts exchangeable components in order, so that draws from equivalent modes can be compared.
+        program: The same posterior in Stan, where posteriordb has it.
+        in_pytensor: Whether PyTensor gets the density and its gradient right.
+        start_radius: The density is finite within this distance of the origin in each coordinate.
     """
 
     parameters: dict[str, Parameter]
     density: Callable[[Namespace, Values, Values], Array]
     data: dict[str, np.ndarray] = field(default_factory=dict)
-    tails: dict[int, tuple[float, float]] = field(default_factory=dict)
+    tails: Mapping[int, tuple[float, float]] = field(default_factory=dict)
     derived: Callable[[Draws], Draws] | None = None
     read_reference: Callable[[], Draws] | None = None
+    draw_exactly: Callable[[np.random.Generator, tuple[int, ...]], Draws] | None = None
+    relabel: Callable[[Draws], Draws] | None = None
+    program: Program | None = None
+    in_pytensor: bool = True
+    start_radius: float = 1.0
 
     @property
     def dimension(self) -> int:
@@ -59,7 +69,7 @@ class Target:
         log_prob = self.log_prob(xp)
 
         def flat_log_prob(position: Array) -> Array:
-            params, log_jacobian = self._constrain(xp, position)
+            params, log_jacobian = self.constrain(xp, position)
             return log_prob(params) + log_jacobian
 
         return flat_log_prob
@@ -67,7 +77,7 @@ class Target:
     def for_torch(self, dtype: Any) -> tuple[Callable[[dict[str, Array]], Array], dict[str, Array], dict]:
         """Return the log density, the values at the unconstrained origin, and the constraints."""
         xp = torch_namespace(dtype)
-        init, _ = self._constrain(xp, xp.asarray(np.zeros(self.dimension)))
+        init, _ = self.constrain(xp, xp.asarray(np.zeros(self.dimension)))
         constraints = {
             name: parameter.torch_constraint()
             for name, parameter in self.parameters.items()
@@ -82,6 +92,28 @@ class Target:
             for name, parameter in self.parameters.items()
         ]
         return np.concatenate([block.reshape(*block.shape[:2], -1) for block in blocks], axis=-1)
+
+    def comparable(self, draws: Draws) -> np.ndarray:
+        """Return the unconstrained draws, relabelled if the target has equivalent modes."""
+        return self.unconstrain(self.relabel(draws) if self.relabel else draws)
+
+    def coordinate_names(self) -> list[str]:
+        """Name each unconstrained coordinate by its variable, and its flat index there."""
+        return [
+            f"{name}[{index}]" if parameter.shape else name
+            for name, parameter in self.parameters.items()
+            for index in range(parameter.size)
+        ]
+
+    def placeholders(self) -> Draws:
+        """Return arrays with the variables' shapes, from which to learn the names of Stan's."""
+        return {name: np.full(parameter.shape, 0.5) for name, parameter in self.parameters.items()}
+
+    def program_absence(self) -> str | None:
+        """Return why Stan cannot run this target, if it cannot."""
+        if self.program is None:
+            return "no Stan program"
+        return None if self.program.source.is_file() else f"posteriordb lacks {self.program.source.name}"
 
     def reference(self) -> Draws:
         """Return posteriordb's reference draws [chain, draw], under names such as `theta[1]`."""
@@ -101,12 +133,13 @@ class Target:
 
         return {key: select(key) for key in self.reference()}
 
-    def _constrain(self, xp: Namespace, position: Array) -> tuple[dict[str, Array], Array]:
+    def constrain(self, xp: Namespace, position: Array) -> tuple[dict[str, Array], Array]:
+        """Return the named values at a flat unconstrained vector, and the log-determinant of the Jacobian."""
         params, log_jacobian, start = {}, 0.0, 0
         for name, parameter in self.parameters.items():
             free = position[start : start + parameter.size] if parameter.shape else position[start]
-            if len(parameter.shape) > 1:
-                free = free.reshape(parameter.shape)
+            if len(parameter.free_shape) > 1:
+                free = free.reshape(parameter.free_shape)
             params[name], log_determinant = parameter.constrain(xp, free)
             log_jacobian = log_jacobian + log_determinant
             start += parameter.size
