@@ -65,6 +65,7 @@ OPERATIONS = [
     lambda a, b: a.cumsum(0) - b.logcumsumexp(0) + a.tanh().cumprod(0),
     lambda a, b: a.softmax(0) + b.log_softmax(0) + a.logsumexp(0),
     lambda a, b: (a - a.mean()) / b.std() + b.max() - a.norm(),
+    lambda a, b: torch.outer(a, b).amax(-1) + torch.outer(a, b).amin((0, 1), keepdim=True)[0] + a.median(),
     lambda a, b: torch.cat([a[1:], b[:1]]).view(2, 2).T.flatten(),
     lambda a, b: torch.tensor([a[0], b[1], 0.5, a[2] * b[3]]),
     lambda a, b: MATRIX @ a + torch.einsum("i,ij,j->j", a, MATRIX, b) / 4,

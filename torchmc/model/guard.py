@@ -44,6 +44,12 @@ _PRODUCTS = {
     torch.linalg.solve,
     torch.linalg.solve_triangular,
 }
+# Their gradients find the extreme again by equality, which a compiler's other rounding can break.
+_EXTREMES = {
+    getattr(owner, name): getattr(torch, name.removeprefix("a"))
+    for owner in (torch, Tensor)
+    for name in ("max", "min", "amax", "amin", "median")
+}
 STATEFUL = (
     "log_prob is random or changes its own state, so it is not one density. Put modules in eval() mode "
     "(dropout, batch norm) and use the whole data set, not minibatches."
@@ -64,6 +70,14 @@ def _stacked(nested: Any, device: torch.device) -> Tensor:
     if isinstance(nested, list | tuple):
         return torch.stack([_stacked(part, device) for part in nested])
     return torch.as_tensor(nested, device=device)
+
+
+def _by_index(extreme: Any, input: Tensor, dim: Any = (), keepdim: bool = False) -> Tensor:
+    axes = sorted(
+        axis % input.dim() for axis in ([dim] if isinstance(dim, int) else dim or range(input.dim()))
+    )
+    found = extreme(input.movedim(axes, list(range(len(axes)))).flatten(0, len(axes) - 1), 0).values
+    return found.view([1 if axis in axes else n for axis, n in enumerate(input.shape)]) if keepdim else found
 
 
 class Guard(TorchFunctionMode):
@@ -98,6 +112,10 @@ class Guard(TorchFunctionMode):
                     args[-1], kwargs.get("device") or (parts[0] if like is None else like).device
                 )
                 return stack.to(kwargs.get("dtype") or (stack if like is None else like).dtype)
+        if func in _EXTREMES and args and args[0].requires_grad and args[0].dim():
+            values_only = func.__name__.startswith("a") or (len(args) == 1 and not kwargs)
+            if values_only and kwargs.keys() <= {"dim", "keepdim"}:
+                return _by_index(_EXTREMES[func], *args, **kwargs)
         if func in _PRODUCTS and {t.dtype for t in leaves(args)} == {torch.float32, torch.float64}:
             args = each(Tensor.double, args)
         if func in _REPORTING_VERSIONS:

@@ -26,9 +26,10 @@ from torchmc_flows import Bijection, Linear, Point, Target, pull_back
 # beyond `r / 2` on its side.
 _SPREADS = 4.0, 8.0, 16.0, 32.0, 100.0, 300.0
 _MIRRORED_VARIABLES = 6
-_FEWEST_ITERATIONS, _MOST_ITERATIONS = 6, 60
-_TICKS_PER_ITERATION = 60
+_FEWEST_ITERATIONS, _MOST_ITERATIONS = 4, 60
+_TICKS_PER_ITERATION = 80
 _NEGLIGIBLE = 7.0  # In log mass.
+_VALLEY_PLACES = 0.03, 0.15, 0.5, 1.0
 _SUSPECTS = 3
 _JUMPS, _REFITS = 128, 3
 _PEAK_SCALES, _PEAK_PROBES, _INSIDE = [5.0**power for power in range(3, -7, -1)], 3, 0.3
@@ -91,11 +92,18 @@ def suspects(target_of: Callable[[Tensor], Target], seen: Point, start: Tensor, 
     point = each(lambda t: t[is_finite(point) & ~explained(point)], point)
     unit = torch.nn.functional.pad(start.new_ones(size), (0, 1))
     summits = climb(target, point, unit, iterations, explained)
-    (position, height, gradient), owners = summits.point, summits.point.position[:, -1].long()
+    height, owners = summits.point.log_density, summits.point.position[:, -1].long()
     # Laplace's estimate of the mass, or for a summit as high as the draws, the benefit of the doubt.
     weighty = height + size * summits.width.log().clamp_min(0) > lowest[owners] - _NEGLIGIBLE
-    found = Suspects(Summits(Point(position[:, :-1], height, gradient[:, :-1]), summits.width), owners)
-    return each(lambda t: t[weighty & ~explained(summits.point)], found)
+    (rows, height, gradient), width = each(lambda t: t[weighty & ~explained(summits.point)], summits)
+    found = Suspects(Summits(Point(rows[:, :-1], height, gradient[:, :-1]), width), rows[:, -1].long())
+    if not len(rows):
+        return found
+    # A climb that was merely cut short has no valley between it and the draws, and lies below their centre.
+    inwards = rows * (1 - unit * rows.new_tensor(_VALLEY_PLACES)[:, None, None])
+    between = target(inwards.flatten(0, 1)).log_density.view(-1, len(rows))
+    peak = (height > ceiling[found.owners]) & (height > between.amax(0) - 1)
+    return each(lambda t: t[peak | ~(between >= height).all(0)], found)
 
 
 class Missed(NamedTuple):
