@@ -109,7 +109,7 @@ def assert_routes_agree(log_prob, generator, builders):
         torch.testing.assert_close(point.log_density + CONSTANT, values + CONSTANT, rtol=0, atol=1e-6)
         torch.testing.assert_close(point.gradient, gradients, rtol=1e-6, atol=1e-6)
 
-    route = Route.chosen(model, Point(positions[:3], *model.one_by_one(positions[:3]))).reviewed(positions)
+    route = Route(model).chosen(Point(positions[:3], *model.one_by_one(positions[:3]))).reviewed(positions)
     assert_right(start := route.density(positions))
     engine, kernel = Engine(route.density, generator, False), torchmc.GHMC()
     identity = Linear.diagonal(0 * positions[0], 1 + 0 * positions[0])
@@ -117,7 +117,7 @@ def assert_routes_agree(log_prob, generator, builders):
     noises = engine.noise(kernel, positions, 4)
     inputs = ticks.Inputs(chains.state, chains.tuning, chains.latent.constants)
     for build in builders:
-        state, _ = build(kernel, chains.latent, noises[0], inputs)(inputs, noises)
+        state, _ = build(kernel, chains.latent, next(ticks.ticks_of(noises)), inputs)(inputs, noises)
         assert (state.point.position != positions).any(1).sum() > 4
         assert_right(state.point)
 

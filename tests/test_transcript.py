@@ -123,12 +123,12 @@ def test_every_kernel_is_transcribed_and_takes_the_eager_course(name, generator)
     kernel = (KERNELS | {"ghmc": torchmc.GHMC(), "walnuts": torchmc.WALNUTS()})[name]
     start = FUNNEL(torch.randn(16, 3, generator=generator, dtype=torch.float64))
     model = Model(FUNNEL.log_prob, Layout(start.position[0], None), (), False, False)
-    engine = Engine(Route.chosen(model, start).density, generator, False)
+    engine = Engine(Route(model).chosen(start).density, generator, False)
     chains = Chains(engine, kernel, random_flow(3, generator), 0.5, 2.0).start(start)
     noises = engine.noise(kernel, start.position, 12)
     inputs = ticks.Inputs(chains.state, chains.tuning, chains.latent.constants)
     runners = (
-        ticks.transcribed(kernel, chains.latent, noises[0], inputs),
+        ticks.transcribed(kernel, chains.latent, next(ticks.ticks_of(noises)), inputs),
         partial(ticks.eagerly, kernel, chains.latent),
     )
     torch.testing.assert_close(*(run(inputs, noises)[1] for run in runners))

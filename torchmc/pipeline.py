@@ -11,8 +11,9 @@ from torch import Tensor
 from torchmc import options
 from torchmc.diagnostics.monitor import ESS_PER_CHAIN
 from torchmc.execution.engine import Engine
+from torchmc.execution.looped import looped_if_long
 from torchmc.execution.ranks import Ranks
-from torchmc.model.density import Density, Model
+from torchmc.model.density import Density, Model, vmapped
 from torchmc.model.examination import examine
 from torchmc.model.layout import Layout
 from torchmc.model.precision import full_precision, require_precision
@@ -77,7 +78,7 @@ class Pipeline:
         generator = ranks.generator(setup.seed)
         with full_precision(origin.device), ranks.together():
             self.check, evaluations = examine(model, self._starts, generator)
-            self.route = Route.chosen(model, self.check)
+            self.route = Route(model, looped_if_long if setup.compile else vmapped).chosen(self.check)
             self.engine = Engine(self._density, generator, setup.compile, ranks)
             self.chains = asked or ranks.agreed(default_chains(origin, self.route.density, ranks.size))
             self.engine.require_one_model(self.check, evaluations, self.chains, setup.tune)

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API. Any release may change it, so each has a test that pins it."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from torch._C._functorch import _set_vmap_fallback_warning_enabled  # type: igno
 from torch.distributions import Distribution, constraints
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
-lazy from torch import _inductor
+lazy from torch import _decomp, _inductor
 lazy from torch.fx.experimental.proxy_tensor import make_fx
 
 __all__ = ["tree_leaves", "tree_map", "tree_map_only"]
@@ -93,6 +94,16 @@ def restoring_float32_precision() -> Iterator[None]:
         yield
     finally:
         torch.backends._set_fp32_precision_state(before)
+
+
+@functools.cache
+def _core_decompositions() -> Mapping[Any, Callable[..., Any]]:
+    return dict(_decomp.core_aten_decompositions().items())
+
+
+def core_decomposition(operator: Any) -> Callable[..., Any] | None:
+    """The operator in terms of simpler ones, if torch has that. The first call takes a second."""
+    return _core_decompositions().get(operator)
 
 
 def inductor_compile(

@@ -1,13 +1,13 @@
 """CUDA graphs, which launch all the kernels of a tick or a training step with one call."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchmc.execution.ticks import InPlace, Inputs, in_place, owned
+from torchmc.execution.ticks import InPlace, Inputs, in_place, once, owned, ticks_of
 from torchmc.kernels import Noise
 from torchmc.model.agreement import agree
 from torchmc.trees import each, leaves
@@ -53,14 +53,14 @@ class CapturedTick:
         self._noise, self._inputs = each(owned, (noise, inputs))
         tensors = leaves((self._noise, self._inputs))
         self._replay = replayable(lambda: tick(*tensors)[0], noise.normal.device)
-        outcomes = self(inputs, [noise]), in_place(tick, each(owned, inputs), [each(owned, noise)])
+        outcomes = self(inputs, once(noise)), in_place(tick, each(owned, inputs), once(each(owned, noise)))
         if not agree(*([rows[0], *leaves(state)] for state, rows in outcomes)):
             raise RuntimeError("the replayed tick gives other values than the plain one")
 
-    def __call__(self, inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
+    def __call__(self, inputs: Inputs, noises: Noise) -> tuple[Any, Tensor]:
         torch.foreach.copy_(leaves(self._inputs), leaves(inputs))
         rows = []
-        for noise in noises:
+        for noise in ticks_of(noises):
             torch.foreach.copy_(list(self._noise), list(noise))
             rows.append(self._replay().clone())
         return each(owned, self._inputs.state), torch.stack(rows)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmc.execution.engine import Block, Engine
 from torchmc.execution.latent import latent_density
 from torchmc.kernels import Kernel, Noise, Report, Tuning, select
+from torchmc.trees import each
 from torchmc_flows import Bijection, Point, to_latent, to_model
 
 
@@ -83,4 +84,4 @@ class Chains:
         self.state = self.kernel.resume(self.state, point, self.tuning, self._noise())
 
     def _noise(self) -> Noise:
-        return self.engine.noise(self.kernel, self._like, 1)[0]
+        return each(lambda t: t[0], self.engine.noise(self.kernel, self._like, 1))

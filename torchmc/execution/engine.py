@@ -26,6 +26,7 @@ from torchmc.kernels import Kernel, Noise, Report, Tuning
 from torchmc.model.agreement import same_density
 from torchmc.model.cache import Cache
 from torchmc.model.density import Density, warn_of_failure
+from torchmc.trees import each
 from torchmc_flows import Point
 
 # Work is in units of one eager operation's overhead (about two microseconds).
@@ -186,11 +187,10 @@ class Engine:
     def uniform(self, *shape: int, like: Tensor) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=like.dtype, device=like.device)
 
-    def noise(self, kernel: Kernel, position: Tensor, ticks: int) -> list[Noise]:
+    def noise(self, kernel: Kernel, position: Tensor, ticks: int) -> Noise:
         normals, uniforms = kernel.noise_sizes(position.shape[1])
         uniform = self.uniform(ticks, uniforms, len(position), like=position)
-        normal = self.normal(ticks, len(position), normals, like=position)
-        return list(map(Noise, normal.unbind(), uniform.unbind(), strict=True))
+        return Noise(self.normal(ticks, len(position), normals, like=position), uniform)
 
     @staticmethod
     def longest_block(kernel: Kernel, position: Tensor) -> int:
@@ -205,7 +205,9 @@ class Engine:
         inputs, name = Inputs(state, tuning, latent.constants), f"{kernel} {latent.key}"
         # Counts alone decide, never a clock or a cache, so that a seed fixes the draws. A graph that has
         # already run for long is likely to run as long again.
-        runner = self._runner(kernel, latent, noises[0], inputs, max(expected, self._ticks[name]))
+        runner = self._runner(
+            kernel, latent, each(lambda t: t[0], noises), inputs, max(expected, self._ticks[name])
+        )
         with torch.inference_mode():
             state, rows = runner(inputs, noises)
         count, width = state.point.position.shape

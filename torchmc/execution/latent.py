@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from torchmc.model.cache import Cache
 from torchmc.model.density import Density
 from torchmc.model.tracing import record, signature
 from torchmc.trees import leaves, refill, structure
-from torchmc_flows import Bijection, pull_back
+from torchmc_flows import Bijection, PerObservation, pull_back
 
 _LATENT: Cache[Density] = Cache()
 
@@ -31,4 +32,7 @@ def latent_density(density: Density, geometry: Bijection, position: Tensor) -> D
     inputs = [t.contiguous() for t in (*density.constants, *leaves(geometry))]
     key = density.key, structure(geometry), signature([position.contiguous(), *inputs])
     cached = _LATENT.get(key, build)
-    return replace(cached, constants=(*inputs, *map(Tensor.contiguous, cached.constants)))
+    constants = (*inputs, *map(Tensor.contiguous, cached.constants))
+    # Rows of many observations cannot be shared out at will.
+    for_chains = None if isinstance(geometry, PerObservation) else partial(latent_density, density, geometry)
+    return replace(cached, constants=constants, looped=density.looped, for_chains=for_chains)

@@ -3,7 +3,7 @@
 Each is a `Runner`, and is checked against the eager tick before it is used.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -37,8 +37,9 @@ class Inputs(NamedTuple):
     constants: tuple[Tensor, ...]
 
 
-# Gives the last state, and `[tick, chain, :]` a row of position, gradient, log density and report.
-Runner = Callable[[Inputs, Sequence[Noise]], tuple[Any, Tensor]]
+# From the noise of each tick along a leading axis, it gives the last state,
+# and `[tick, chain, :]` a row of position, gradient, log density and report.
+Runner = Callable[[Inputs, Noise], tuple[Any, Tensor]]
 # From the contiguous leaves of a noise and `Inputs`, it overwrites the state and returns the row.
 InPlace = Callable[..., Sequence[Tensor]]
 
@@ -51,6 +52,14 @@ def owned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def ticks_of(noises: Noise) -> Iterator[Noise]:
+    return map(Noise, noises.normal.unbind(), noises.uniform.unbind(), strict=True)
+
+
+def once(noise: Noise) -> Noise:
+    return Noise(noise.normal[None], noise.uniform[None])
+
+
 def _tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> tuple[Any, Tensor]:
     state, report = kernel.tick(
         inputs.state, replace(density, constants=inputs.constants), inputs.tuning, noise
@@ -59,9 +68,9 @@ def _tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> tup
     return state, torch.cat([state.point.position, state.point.gradient, scalars], -1)
 
 
-def eagerly(kernel: Kernel, density: Density, inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
+def eagerly(kernel: Kernel, density: Density, inputs: Inputs, noises: Noise) -> tuple[Any, Tensor]:
     state, rows = inputs.state, []
-    for noise in noises:
+    for noise in ticks_of(noises):
         state, row = _tick(kernel, density, noise, inputs._replace(state=state))
         rows.append(row)
     return state, torch.stack(rows)
@@ -81,20 +90,20 @@ def in_place_tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs
     return tick
 
 
-def in_place(tick: InPlace, inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
+def in_place(tick: InPlace, inputs: Inputs, noises: Noise) -> tuple[Any, Tensor]:
     state = each(owned, inputs.state)
     rest = leaves(inputs._replace(state=state))
-    return state, torch.stack([tick(*noise, *rest)[0] for noise in noises])
+    return state, torch.stack([tick(*noise, *rest)[0] for noise in ticks_of(noises)])
 
 
-def _faithful(runner: Runner, kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> bool:
+def faithful(runner: Runner, kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> bool:
     """Far from the posterior, rounding decides some chains' fate. Only their density is compared."""
     width = inputs.state.point.position.shape[1]
 
     def outcome(run: Runner, rounding: float = 0) -> list[Tensor]:
         start = each(owned, inputs.state)
         start.point.log_density.mul_(1 + rounding)
-        state, (row,) = run(inputs._replace(state=start), [noise])
+        state, (row,) = run(inputs._replace(state=start), once(noise))
         return [*row.tensor_split([width, 2 * width, 2 * width + 1], -1), *leaves(state)]
 
     def alike(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
@@ -110,21 +119,28 @@ def _faithful(runner: Runner, kernel: Kernel, density: Density, noise: Noise, in
     return most(torch.where(stable, same, alike(built[:3], (position, gradient, log_density))))
 
 
-def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Runner | None:
-    """None if the tick cannot be repeated faithfully from a recording."""
+def flat_tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Callable[..., list[Tensor]]:
+    """From the leaves of a noise and inputs like these, to the row and the leaves of the new state."""
 
     def tick(*tensors: Tensor) -> list[Tensor]:
         state, row = _tick(kernel, density, *refill((noise, inputs), tensors))
         return [row, *leaves(state)]
 
+    return tick
+
+
+def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Runner | None:
+    """None if the tick cannot be repeated faithfully from a recording."""
+    tick = flat_tick(kernel, density, noise, inputs)
+
     def build() -> Runner | None:
         try:
             bind = transcribe(tick, leaves(each(owned, (noise, inputs))), len(leaves((noise, inputs.state))))
             runner = partial(_from_transcript, bind)
-            if not _faithful(runner, kernel, density, noise, inputs):
+            if not faithful(runner, kernel, density, noise, inputs):
                 raise RuntimeError("it gives other values than the eager tick")
         except Exception as cause:
-            eagerly(kernel, density, inputs, [noise])  # If the fault is the tick's own, this raises it.
+            eagerly(kernel, density, inputs, once(noise))  # If the fault is the tick's own, this raises it.
             warn_of_failure("eagerly, as the translation to NumPy", cause)
             return None
         return runner
@@ -132,14 +148,14 @@ def transcribed(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) 
     return _TRANSCRIBED.get((kernel, density.key, inputs.tuning.step.shape), build)
 
 
-def _from_transcript(bind: Callable[..., Any], inputs: Inputs, noises: Sequence[Noise]) -> tuple[Any, Tensor]:
+def _from_transcript(bind: Callable[..., Any], inputs: Inputs, noises: Noise) -> tuple[Any, Tensor]:
     def passed(tensors: Sequence[Tensor]) -> list[Any]:
         return [t.numpy() if is_small(t) else t for t in tensors]
 
     tick, rows = bind(*leaves(inputs[1:])), []
     state = passed([t.contiguous() for t in leaves(inputs.state)])
     with np.errstate(all="ignore"):
-        for noise in noises:
+        for noise in ticks_of(noises):
             row, *state = tick(*passed(noise), *state)
             rows.append(row)
     tensors = (owned(torch.as_tensor(values, device="cpu")) for values in state)
@@ -162,7 +178,7 @@ def compiled_tick(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs
             decompositions = {torch.ops.aten.mm.default: _small_product}
             tick = in_place_tick(kernel, density, *example)
             compiled = inductor_compile(tick, leaves(example), decompositions, _INDUCTOR_OPTIONS)
-            if not _faithful(partial(in_place, compiled), kernel, density, *example):
+            if not faithful(partial(in_place, compiled), kernel, density, *example):
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return compiled
 

@@ -6,14 +6,18 @@ transcript is ready in milliseconds. Repeated operations run once, and those on 
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchmc.execution.numpy_rules import NAMES, RULES
-from torchmc.model.tracing import Recording, Slot, Untraceable, record
-from torchmc.torch_private import UNSAFE_VIEW, mutates
+from torchmc.execution.operators import Untranslatable, apply
+from torchmc.execution.purity import purified
+from torchmc.execution.symbols import Symbol, Symbolic
+from torchmc.model.recording import Kind, Slot
+from torchmc.model.tracing import record
+from torchmc.torch_private import UNSAFE_VIEW
 
 aten = torch.ops.aten
 # From these sizes, torch's threads pay, and NumPy's own would ignore `torch.set_num_threads`.
@@ -26,22 +30,6 @@ _SHAPED_LIKE = {
 }
 # Strides are not those of the recording.
 _ANY_STRIDES = {aten.view.default: aten.reshape.default, UNSAFE_VIEW: aten.reshape.default}
-_ARITHMETIC = {
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "div",
-    "addcmul",
-    "sum",
-    "pow",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-}
 _VARIABLE = re.compile(r"\b[at]\d+\b")
 
 
@@ -50,22 +38,12 @@ def is_small(tensor: Tensor) -> bool:
 
 
 def _suits_numpy(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-    """Small tensors only, and no promotion between types or scalar result, where the libraries differ."""
-    tensors = inputs + outputs
-    if not all(map(is_small, tensors)) or not all(t.dim() for t in outputs):
+    if (
+        operator in _PRODUCTS
+        and inputs[0].shape[-2:-1].numel() * inputs[1].shape[-2:].numel() > _LARGE_PRODUCT
+    ):
         return False
-    if operator in _PRODUCTS and inputs[0].shape[-2] * inputs[1].shape[-2:].numel() > _LARGE_PRODUCT:
-        return False
-    if operator is aten.cat.default and len({t.dim() for t in inputs}) > 1:
-        return False
-    # Arithmetic on booleans is logic in NumPy, and their comparison with a number is in another precision.
-    booleans = sum(t.dtype == torch.bool for t in inputs)
-    if operator.overloadpacket.__name__ in _ARITHMETIC and booleans >= min(2, len(inputs)):
-        return False
-    numbers = {t.dtype for t in (inputs[:1] if operator is aten.index_select.default else inputs)} - {
-        torch.bool
-    }
-    return len(numbers) <= 1 and numbers <= _FLOATS and {t.dtype for t in outputs} <= numbers | {torch.bool}
+    return all(map(is_small, inputs + outputs))
 
 
 class _Writer:
@@ -77,7 +55,7 @@ class _Writer:
         self.defined: set[str] = set()
         self.arrays: set[int] = set()  # The values that NumPy allocates.
         self.lines: dict[bool, list[str]] = {True: [], False: []}  # By whether they are fixed.
-        self.names: dict[str, Any] = NAMES | {"from_numpy": torch.from_numpy}
+        self.names: dict[str, Any] = {"from_numpy": torch.from_numpy}
 
     def define(self, example: Tensor, kind: str, fixed: bool) -> int:
         self.defined.add(f"{kind}{len(self.examples)}")
@@ -113,17 +91,35 @@ class _Writer:
             value = self.define(result, "t", True)
             self.names[f"t{value}"] = result
             return [value]
-        fixed, source, kind = all(self.fixed[value] for value in values), None, "a"
-        inputs = [self.examples[value] for value in values]
-        if not fixed and str(operator) in RULES and _suits_numpy(operator, inputs, results):
-            arrays = (_filled(given, lambda value: self.name(value, "a")) for given in (args, kwargs))
-            source = RULES[str(operator)](tuple(results[0].shape), *next(arrays), **next(arrays))
-        if source is None:
-            source, kind = self._in_torch(operator, args, kwargs), "t"
-        made = [None if t is None else self.define(t, kind, fixed) for t in results]
-        targets = ", ".join("_" if value is None else f"{kind}{value}" for value in made)
+        fixed, inputs = all(self.fixed[value] for value in values), [self.examples[value] for value in values]
+        if not fixed and _suits_numpy(operator, inputs, results):
+            with suppress(Untranslatable):
+                return self._in_numpy(operator, args, kwargs, results)
+        source = self._in_torch(operator, args, kwargs)
+        made = [None if t is None else self.define(t, "t", fixed) for t in results]
+        targets = ", ".join("_" if value is None else f"t{value}" for value in made)
         self.lines[fixed].append(f"{targets}{',' * many} = {source}")
         return made
+
+    def _in_numpy(
+        self, operator: Any, args: tuple, kwargs: dict[str, Any], results: list[Tensor]
+    ) -> list[Any]:
+        def assign(expression: str) -> str:
+            value = self.define(results[0], "a", False)
+            self.lines[False].append(f"a{value} = {expression}")
+            return f"a{value}"
+
+        def symbol(value: int) -> Symbol:
+            return Symbol(library, self.name(value, "a"), self.examples[value].numpy())
+
+        library, kinds = Symbolic(assign, self.literal), [Kind(t.shape, t.dtype) for t in results]
+        found = apply(library, operator, kinds, _filled(args, symbol), _filled(kwargs, symbol))
+        if [t.shape for t in found] != [t.shape for t in results]:
+            raise Untranslatable(f"the rule for {operator} gives another shape")
+        values = [int(t.name[1:]) for t in found]
+        for value, result in zip(values, results, strict=True):
+            self.examples[value] = result
+        return values
 
     def _in_torch(self, operator: Any, args: tuple, kwargs: dict[str, Any]) -> str:
         def text(argument: Any) -> str:
@@ -166,14 +162,6 @@ def _filled(argument: Any, fill: Callable[[int], Any]) -> Any:
     return [_filled(part, fill) for part in argument] if isinstance(argument, tuple) else argument
 
 
-def _pure_recording(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
-    recording = record(function, inputs)
-    if not any(mutates(operator) for operator, *_ in recording.steps):
-        return recording
-    pure = torch.func.functionalize(recording.graph())
-    return record(lambda *tensors: pure(*tensors, *recording.constants), inputs)
-
-
 def transcribe(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], varying: int
 ) -> Callable[..., Any]:
@@ -181,12 +169,12 @@ def transcribe(
 
     Those and the results are arrays where `is_small`, and tensors otherwise.
     """
-    recording, writer = _pure_recording(function, inputs), _Writer()
+    recording, writer = purified(record(function, inputs)), _Writer()
 
     def kind(value: int) -> str:
         return "a" if not writer.fixed[value] and is_small(writer.examples[value]) else "t"
 
-    given = [*inputs, *recording.constants]
+    given = [*recording.inputs, *recording.constants]
     for index, tensor in enumerate(given):
         writer.define(tensor, "a" if index < varying and is_small(tensor) else "t", index >= varying)
     values: dict[int, Any] = {-1: range(len(given))}
@@ -197,9 +185,7 @@ def transcribe(
         return tuple(map(renamed, argument)) if isinstance(argument, tuple) else argument
 
     written: dict[str, list[int | None]] = {}
-    for index, (operator, args, kwargs, _) in enumerate(recording.steps):
-        if mutates(operator) or "as_strided" in str(operator):
-            raise Untraceable(f"{operator} depends on the layout of memory")
+    for index, (operator, args, kwargs, *_) in enumerate(recording.steps):
         args, kwargs = renamed(args), renamed(kwargs)
         if (key := f"{operator} {args} {kwargs}") not in written:
             written[key] = writer.call(operator, args, dict(kwargs))
@@ -210,5 +196,5 @@ def transcribe(
         for value, _ in renamed(recording.results)
     ]
     bind = writer.function(names[varying:], names[:varying], results)
-    constants = recording.constants
+    constants = given[len(inputs) :]
     return lambda *fixed: bind(*fixed, *constants)

@@ -52,6 +52,8 @@ class Kernel(ABC):
     """
 
     uniforms: ClassVar[int] = 0
+    # Whether no chain reads another's state or noise, so that each core may run some by itself.
+    independent: ClassVar[bool] = False
 
     def noise_sizes(self, dimension: int) -> tuple[int, int]:
         """How many normal and uniform numbers each chain needs in a tick."""

@@ -7,7 +7,7 @@ then the reversed move picks the same level and returns to the start.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +46,7 @@ class Refinement(NamedTuple):
 class RefiningKernel(Kernel):
     dynamics: str = "harmonic"
     levels: int = 11
+    independent: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         one_of("dynamics", self.dynamics, DYNAMICS)

@@ -27,6 +27,7 @@ class Unadjusted(Kernel):
     """Each chain controls its own step size by the energy error, and undoes a step that went wild."""
 
     uniforms: ClassVar[int] = 0
+    independent: ClassVar[bool] = True
 
     def start(self, point: Point, tuning: Tuning, noise: Noise) -> UnadjustedState:
         uphill = _ISOKINETIC.draw(point.gradient.clamp(-1e12, 1e12) + noise.normal)

@@ -16,7 +16,7 @@ from torchmc.model.cache import Cache
 from torchmc.model.guard import Guard, Raising, validating
 from torchmc.model.layout import LONE_NAME, Layout, Parameters, as_dict
 from torchmc.model.masking import DroppingNaN, Masking
-from torchmc.model.tracing import Recording
+from torchmc.model.recording import Recording
 from torchmc.torch_private import quiet_vmap
 from torchmc.trees import joined
 from torchmc_flows import Point
@@ -45,7 +45,8 @@ class Density:
     """`function(positions [n, d], *constants)` gives log densities and gradients.
 
     `key` names the function's graph, and is None when it has none. When recorded, it took
-    `operations` steps that wrote `elements` numbers.
+    `operations` steps that wrote `elements` numbers, and `looped` more for each chain inside XLA. If it holds for
+    one number of chains only, `for_chains(positions)` may give it for another.
     """
 
     function: Callable[..., tuple[Tensor, ...]]
@@ -53,6 +54,8 @@ class Density:
     key: str | None = None
     operations: int = 0
     elements: float = math.inf
+    looped: int = 0
+    for_chains: Callable[[Tensor], Density] | None = None
 
     @classmethod
     def of(cls, recording: Recording, function: Callable[..., tuple[Tensor, ...]]) -> Density:
@@ -171,5 +174,10 @@ class Model(NamedTuple):
 
 def over_chains(recording: Recording) -> Callable[..., tuple[Tensor, ...]]:
     """The recorded graph, batched over its first input."""
-    shared = recording.inputs - 1 + len(recording.constants)
+    shared = len(recording.inputs) - 1 + len(recording.constants)
     return _BATCHED.get(recording.key, lambda: quiet_vmap(recording.graph(), in_dims=(0, *[None] * shared)))
+
+
+def vmapped(recording: Recording) -> Density:
+    """The recording of one point as a density of many."""
+    return Density.of(recording, over_chains(recording))

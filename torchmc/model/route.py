@@ -3,17 +3,19 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from torchmc.model.agreement import same_density
 from torchmc.model.control_flow import catches_failures, discards_terms
-from torchmc.model.density import Density, Model, PerformanceWarning, over_chains
+from torchmc.model.density import Density, Model, PerformanceWarning, vmapped, warn_of_failure
 from torchmc.model.guard import Guard
 from torchmc.model.masking import Masking
-from torchmc.model.tracing import Recording, Untraceable, record
+from torchmc.model.recording import Recording
+from torchmc.model.tracing import Untraceable, record
 from torchmc_flows import Point
 
 DIRECT_POINTS = 4
@@ -47,88 +49,89 @@ def lacks_gradient(value: Tensor, gradient: Tensor) -> Tensor:
     return (value.isfinite()[:, None] & ~gradient.isfinite()).any(0)
 
 
-class Route(NamedTuple):
-    """With no `recording`, the model is called as it is written."""
+@dataclass(frozen=True, eq=False)
+class Route:
+    """`recorded` is the model's recording as `lowering` has batched it. With none, the model is called as written."""
 
     model: Model
-    care: Care = Care()
-    recording: Recording | None = None
+    lowering: Callable[[Recording], Density] = vmapped
+    care: Care = field(default_factory=Care)
+    recorded: Density | None = None
 
-    @classmethod
-    def chosen(cls, model: Model, check: Point) -> Route:
-        """`check` holds a few directly evaluated points."""
-        position = check.position[0]
+    def chosen(self, check: Point) -> Route:
+        """The fastest route for this model. `check` holds a few directly evaluated points."""
+        model, position = self.model, check.position[0]
         care = Care(catches_failures(model, position), discards_terms(model, position))
-        return cls._tried(model, care, check)
+        return replace(self, care=care)._tried(check)
 
     @property
     def density(self) -> Density:
-        model, recording = self.model, self.recording
-        if recording is None:
+        model, recorded = self.model, self.recorded
+        if recorded is None:
             return Density(without_walls(model.all_at_once if model.batched else model.one_by_one))
         if self.care.catches:
-            return Density(without_walls(self._handling_failures))
-        return Density.of(recording, without_walls(over_chains(recording)))
+            return Density(without_walls(partial(_handling_failures, model, recorded)))
+        return replace(recorded, function=without_walls(recorded.function))
 
     def renewed(self, model: Model, positions: Tensor) -> Route:
         """For the model as it is now. Only a graph unlike the present one needs checking again."""
-        if self.recording is None:
-            return Route(model)
+        route = replace(self, model=model)
+        if self.recorded is None:
+            return route
         with contextlib.suppress(Untraceable):
-            route = self._recorded(model, self.care, positions[0])
-            if route.recording and route.recording.key == self.recording.key:
-                return route
-        return self.chosen(model, Point(positions, *model.one_by_one(positions)))
+            if (recorded := route._record(positions[0])).key == self.recorded.key:
+                return replace(route, recorded=recorded)
+        return route.chosen(Point(positions, *model.one_by_one(positions)))
 
     def reviewed(self, positions: Tensor) -> Route:
         """This route if it holds at and around `positions` `[n, d]`, or else one that does."""
-        if self.recording is None:
+        if self.recorded is None:
             return self
         few, centre = positions[:DIRECT_POINTS], positions.mean(0)
         check = Point(few, *self.model.one_by_one(few))
-        probes = torch.cat([few, positions, centre + _WIDENING * (positions - centre)])
-        if not self.care.drops_nan and any(
-            lacks_gradient(*self._raw(part)).any() for part in probes.split(len(positions))
-        ):
+        around = positions, centre + _WIDENING * (positions - centre)
+        if not self.care.drops_nan and any(lacks_gradient(*self.recorded(part)[1:]).any() for part in around):
             return self.dropping_nan(check)
-        return self if same_density(self.density(few), check) else self._tried(self.model, self.care, check)
+        return self if same_density(self.density(few), check) else self._tried(check)
 
     def dropping_nan(self, check: Point) -> Route:
-        if self.recording is None or self.care.drops_nan:
+        if self.recorded is None or self.care.drops_nan:
             return self
-        return self._tried(self.model, self.care._replace(drops_nan=True), check)
+        return replace(self, care=self.care._replace(drops_nan=True))._tried(check)
 
-    def _raw(self, positions: Tensor) -> tuple[Tensor, ...]:
-        assert self.recording
-        return over_chains(self.recording)(positions, *self.recording.constants)
+    def _record(self, position: Tensor) -> Density:
+        return self.lowering(record(partial(self.care.evaluate, self.model), [position]))
 
-    def _handling_failures(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        values, gradients = (t.clone() for t in self._raw(positions))
-        failed = ~values.isfinite()
-        values[failed], gradients[failed] = self.model.one_by_one(positions[failed])
-        return values, gradients
-
-    @classmethod
-    def _recorded(cls, model: Model, care: Care, position: Tensor) -> Route:
-        return cls(model, care, record(lambda flat: care.evaluate(model, flat), [position]))
-
-    @classmethod
-    def _tried(cls, model: Model, care: Care, check: Point) -> Route:
+    def _tried(self, check: Point) -> Route:
         """A recorded route if it reproduces `check`, or else the slow one."""
+        recorded = None
         try:
-            route = cls._recorded(model, care, check.position[0])
-            if not care.drops_nan and lacks_gradient(*route._raw(check.position)).any():
-                route = cls._recorded(model, care._replace(drops_nan=True), check.position[0])
-            if not same_density(route.density(check.position), check):
+            recorded = self._record(check.position[0])
+            route, found = replace(self, recorded=recorded), recorded(check.position)
+            if not self.care.drops_nan and lacks_gradient(*found[1:]).any():
+                return route.dropping_nan(check)
+            if not same_density(route.density(check.position) if self.care.catches else found, check):
                 raise Untraceable("its recording gives other values than it does")
+        except PerformanceWarning:
+            raise
         except Exception as cause:
+            if recorded and recorded.looped:
+                warn_of_failure("loops unrolled, as their compilation", cause)
+                return replace(self, lowering=vmapped)._tried(check)
             # The function has already run as written, so this is no error of the user's.
-            if not model.batched:
+            if not self.model.batched:
                 warnings.warn(
                     f"log_prob is evaluated one chain at a time, which is slow, because {cause}. Use "
                     "torch.where in place of Python branches, or batch it yourself and pass batched=True.",
                     PerformanceWarning,
                     stacklevel=2,
                 )
-            return cls(model)
+            return replace(self, recorded=None)
         return route
+
+
+def _handling_failures(model: Model, recorded: Density, positions: Tensor) -> tuple[Tensor, Tensor]:
+    values, gradients = (t.clone() for t in recorded(positions)[1:])
+    failed = ~values.isfinite()
+    values[failed], gradients[failed] = model.one_by_one(positions[failed])
+    return values, gradients

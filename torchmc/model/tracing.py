@@ -5,15 +5,24 @@ does not depend on the inputs (data, weights, closures) comes out as `constants`
 number and branch taken shows in `key`. Equal keys therefore mean equal graphs, never a stale one.
 """
 
-import functools
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchmc.model.recording import (
+    Kind,
+    Recording,
+    Slot,
+    Step,
+    is_pure,
+    with_rows_stacked,
+    without_dead_steps,
+)
 from torchmc.torch_private import INDEX_PUT_IMPL, DispatchMode, mutates, storage_id, tree_leaves
 
 aten = torch.ops.aten
@@ -21,15 +30,6 @@ _PUTTING = {aten.index_put.default, aten.index_put_.default, INDEX_PUT_IMPL}
 _INDEXING = {aten.index.Tensor, *_PUTTING}
 # vmap has rules only for the copying forms of these.
 _COPYING = {aten.scatter_.value: aten.scatter.value, aten.scatter_.src: aten.scatter.src}
-# As tensor methods, which take the same arguments, these cost half as much to call.
-_METHODS = {
-    getattr(aten, name)
-    for names in (
-        "add sub mul div neg pow sqrt exp log log1p addcmul sum mm",
-        "view expand select squeeze unsqueeze permute t index_select",
-    )
-    for name in names.split()
-}
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 # The dispatcher sees these as a rule, but not from inside a constructor such as `torch.Tensor([a, b])`.
 _EXPORTS |= {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__}
@@ -63,50 +63,6 @@ class _Call(NamedTuple):
     outputs: list[_View | None]
     many: bool
     dependent: bool
-
-
-class Slot(NamedTuple):
-    """A value in a recording: the `part`-th result of step `source`, or an input if that is negative."""
-
-    source: int
-    part: int
-
-
-class Recording(NamedTuple):
-    """`graph()(*inputs, *constants)` repeats the recorded call; `elements` counts the numbers written."""
-
-    steps: tuple[tuple[Any, tuple, tuple, bool], ...]
-    results: tuple[Slot, ...]
-    inputs: int
-    constants: tuple[Tensor, ...]
-    elements: int
-    key: str
-
-    def graph(self) -> Callable[..., tuple[Tensor, ...]]:
-        graph = fx.Graph()
-        tracer = fx.proxy.GraphAppendingTracer(graph)
-        count = self.inputs + len(self.constants)
-        values: dict[int, Any] = {-1: [fx.Proxy(graph.placeholder(f"x{i}"), tracer) for i in range(count)]}
-
-        def fill(argument: Any) -> Any:
-            if isinstance(argument, Slot):
-                return values[argument.source][argument.part].node
-            return [fill(part) for part in argument] if isinstance(argument, tuple) else argument
-
-        for index, (operator, args, kwargs, many) in enumerate(self.steps):
-            arguments = tuple(fill(args)), {k: fill(v) for k, v in kwargs}
-            if operator.overloadpacket in _METHODS and isinstance(args[0], Slot):
-                node = graph.call_method(operator.overloadpacket.__name__, *arguments)
-            else:
-                node = graph.call_function(operator, *arguments)
-            values[index] = fx.Proxy(node, tracer) if many else [fx.Proxy(node, tracer)]
-        graph.output(tuple(fill(self.results)))
-        if not any(mutates(operator) for operator, *_ in self.steps):
-            graph.eliminate_dead_code()
-        # A GraphModule would keep every graph's source for the life of the process.
-        code = graph.python_code("self")
-        exec(code.src, code.globals)
-        return functools.partial(code.globals["forward"], None)
 
 
 class _Recorder(DispatchMode):
@@ -242,30 +198,40 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             constants.append(_beside(recorder.tensors[argument].detach(), inputs[0]))
         return slots[argument]
 
-    steps: list[tuple[Any, tuple, tuple, bool]] = []
-    elements = 0
+    steps: list[Step] = []
     adopted: set[int] = set()
     for call in recorder.calls:
         if any(view.storage in live for view in (*call.inputs, *call.outputs) if view):
             kwargs = tuple((key, slot(value)) for key, value in call.kwargs.items())
-            steps.append((call.operator, slot(call.args), kwargs, call.many))
+            kinds = tuple(view and Kind(view.shape, view.dtype) for view in call.outputs)
+            steps.append(Step(call.operator, slot(call.args), kwargs, call.many, kinds))
             for part, view in enumerate(call.outputs):
                 if view:
                     slots[view] = Slot(len(steps) - 1, part)
-                    elements += 0 if view.storage in live else recorder.tensors[view].numel()
                     live.add(view.storage)
             scratch = call.outputs[0] if call.outputs else None
             if scratch and not call.dependent and scratch.storage in recorder.rewritten - adopted:
                 # A blank that is filled in later must be made from an input, or vmap would not batch it.
                 layout = Slot(-1, 0), tuple(scratch.shape), scratch.stride
-                steps.append((aten.new_empty_strided.default, layout, (("dtype", scratch.dtype),), False))
-                steps.append((aten.copy_.default, (Slot(len(steps) - 1, 0), slots[scratch]), (), False))
+                steps.append(
+                    Step(aten.new_empty_strided.default, layout, (("dtype", scratch.dtype),), False, kinds)
+                )
+                steps.append(
+                    Step(aten.copy_.default, (Slot(len(steps) - 1, 0), slots[scratch]), (), False, kinds)
+                )
                 slots[scratch] = Slot(len(steps) - 1, 0)
             adopted.update(view.storage for view in call.outputs if view)
     outputs = tuple(slot(_View.of(t)) for t in results)
+    if is_pure(steps):
+        if any(step.operator is aten.select_backward.default for step in steps):
+            steps, outputs = with_rows_stacked(steps, outputs)
+        steps, outputs = without_dead_steps(steps, outputs)
+    writing = (step for step in steps if not (step.operator.is_view or mutates(step.operator)))
+    elements = sum(math.prod(kind.shape) for step in writing for kind in step.kinds if kind)
+    program = [(str(operator), args, kwargs) for operator, args, kwargs, *_ in steps]
     # The text tells apart numbers that compare equal, such as 1 and 1.0, or 0.0 and -0.0.
-    key = hashlib.sha256(repr((steps, outputs, signature([*inputs, *constants]))).encode()).hexdigest()
-    return Recording(tuple(steps), outputs, len(inputs), tuple(constants), elements, key)
+    key = hashlib.sha256(repr((program, outputs, signature([*inputs, *constants]))).encode()).hexdigest()
+    return Recording(tuple(steps), outputs, tuple(inputs), tuple(constants), elements, key)
 
 
 def signature(tensors: Sequence[Any]) -> Hashable:

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,7 +85,7 @@ class Survey:
     def renew(self, args: tuple[Any, ...]) -> None:
         self._setup = self._setup._replace(args=args or self._setup.args)
         model = self._first.model._replace(args=self._arguments(self._first_index))
-        self._first.route = self._first.route._replace(model=model)
+        self._first.route = replace(self._first.route, model=model)
         if self._density:
             self._record()
         for index, loner in self._loners.items():

@@ -24,7 +24,7 @@ _ADVICE = "Repeat the call that wrote it, naming any option that differs, or del
 def _fingerprint(route: Route, position: Tensor) -> str | None:
     """A digest of the operations in the user's function and of the data that they read, if it has a graph."""
     model = route.model
-    if route.recording is None:
+    if route.recorded is None:
         return None
     values = {name: t.clone() for name, t in as_dict(model.parameters_at(position)).items()}
 

@@ -154,7 +154,7 @@ def sample_smc(
         require_room_for_chains(layout.origin, particles // ranks.size)
         model = Model(log_prob, layout, options.arguments(args), *forms)
         check, evaluations = examine(model, first_finite(model, cloud), generator)
-        route = Route.chosen(model, check).reviewed(cloud[:_REVIEWED])
+        route = Route(model).chosen(check).reviewed(cloud[:_REVIEWED])
         engine = Engine(route.density, generator, False, ranks)
         engine.require_one_model(check, evaluations, particles)
         apart = branches(route, check.position[0]) if engine.density.key else None
