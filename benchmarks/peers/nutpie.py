@@ -6,6 +6,8 @@ import numpy as np
 import nutpie
 import pyarrow
 import pymc
+import pytensor.tensor as pt
+from pytensor.graph import graph_replace
 
 from benchmarks.peers import CHAINS, Cost, available_cores
 from benchmarks.peers.restarting import RestartingPeer
@@ -15,9 +17,12 @@ from benchmarks.targets.namespace import pytensor_namespace
 
 class Nutpie(RestartingPeer):
     def __init__(self, target: Target, low_rank: bool = False) -> None:
+        # A scan built on the random variable itself would capture its generator, and have no gradient.
+        placeholder = pt.tensor("placeholder", dtype="float64", shape=(target.dimension,))
+        density = target.flat_log_prob(pytensor_namespace())(placeholder)
         with pymc.Model() as model:
             position = pymc.Flat("position", shape=target.dimension)
-            pymc.Potential("density", target.flat_log_prob(pytensor_namespace())(position))
+            pymc.Potential("density", graph_replace(density, {placeholder: position}))
         self._model = nutpie.compile_pymc_model(model, backend="numba")
         self._low_rank = low_rank
         # PyMC compiles its initial-point function on first use.

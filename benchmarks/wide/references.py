@@ -20,7 +20,7 @@ from benchmarks.wide.store import Reference
 from benchmarks.wide.summary import summarise
 
 EXACT_DRAWS = 25_000
-FIRST_DRAWS, MOST_DRAWS = 2500, 40_000
+MOST_DRAWS = 40_000
 ACCEPTANCES = (0.9, 0.99)
 RHAT_LIMIT, LEAST_ESS = 1.01, 1000
 
@@ -37,11 +37,11 @@ def without_stan(target: Target) -> Reference | None:
     return Reference("exact tails only") if target.tails else None
 
 
-def from_stan(target: Target, cap: float, cores: int) -> Reference:
+def from_stan(target: Target, draws: int, cap: float, cores: int) -> Reference:
     if absence := target.program_absence():
         return Reference(absence)
     executable = Executable(target.program)
-    deadline, draws, acceptances = time.monotonic() + cap, FIRST_DRAWS, list(ACCEPTANCES)
+    deadline, acceptances = time.monotonic() + cap, list(ACCEPTANCES)
     attempts = []
     while acceptances and draws <= MOST_DRAWS:
         arguments = [[f"num_samples={draws}", "adapt", f"delta={acceptances[0]}"]] * CHAINS
@@ -73,16 +73,17 @@ def main() -> None:
     )
     parser.add_argument("--targets", nargs="+", choices=NAMES, default=NAMES, metavar="NAME")
     parser.add_argument("--cap", type=float, default=600, help="seconds of Stan's sampling for a target")
+    parser.add_argument("--draws", type=int, default=2500, help="of each chain, in the first attempt")
     parser.add_argument("--cores", type=int, default=available_cores())
     parser.add_argument("--retry", action="store_true", help="try again where the cache has no answer")
     given = parser.parse_args()
-    if given.cores < 1 or not given.cap > 0:
-        parser.error("--cores and --cap must be positive")
+    if given.cores < 1 or not given.cap > 0 or not 100 <= given.draws <= MOST_DRAWS:
+        parser.error(f"--cores and --cap must be positive, and --draws from 100 to {MOST_DRAWS}")
     for name in given.targets:
         reference = Reference.load(name)
         if reference is None or (given.retry and reference.summary is None):
             target = load(name, given.posteriordb)
-            reference = without_stan(target) or from_stan(target, given.cap, given.cores)
+            reference = without_stan(target) or from_stan(target, given.draws, given.cap, given.cores)
             reference.save(name)
         print(f"{name:16} {reference.note}", flush=True)
 
