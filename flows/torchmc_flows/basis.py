@@ -15,6 +15,13 @@ class Basis(NamedTuple):
     duals: Tensor
     log_det: Tensor
 
+    @classmethod
+    def of(cls, linear: Linear) -> Basis:
+        """The same map as one product, where a dense `Linear` takes two."""
+        identity = linear.scale.new_ones(len(linear.scale)).diag()
+        vectors, duals = (linear.stretched(identity, s) for s in (linear.stretch, 1 / linear.stretch))
+        return cls(linear.shift, vectors * linear.scale, duals / linear.scale[:, None], linear.log_det)
+
     def over(self, inner: Linear) -> Basis:
         """One map for this after a diagonal `inner`."""
         vectors, duals = inner.scale[:, None] * self.vectors, self.duals / inner.scale

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchmc.execution import capture
+from torchmc.execution import capture, cost, xla
 from torchmc.execution.ranks import ALONE, Ranks
 from torchmc.execution.ticks import (
     InPlace,
@@ -22,6 +22,7 @@ from torchmc.execution.ticks import (
     in_place_tick,
     transcribed,
 )
+from torchmc.execution.xla_ticks import xla_ticks
 from torchmc.kernels import Kernel, Noise, Report, Tuning
 from torchmc.model.agreement import same_density
 from torchmc.model.cache import Cache
@@ -29,44 +30,13 @@ from torchmc.model.density import Density, warn_of_failure
 from torchmc.trees import each
 from torchmc_flows import Point
 
-# Work is in units of one eager operation's overhead (about two microseconds).
-_KERNEL_OPERATIONS = 130
-_UNTRACED_OPERATIONS = 2000
-_ELEMENTS_PER_OPERATION = 4000
-_COMPILED_OPERATIONS = 10  # The floor of a compiled tick.
-_TRANSCRIBED_OPERATION = 0.4
-_COMPILER_START = 3_500_000
-_OPERATION_COMPILATION = 9000
-
 _TRANSCRIBED_TICKS = 32
 _CAPTURED_TICKS = 6
 _KEPT_CAPTURES = 4  # Each holds a tick's memory.
-# An accelerator does this much more arithmetic in the time of a call, and its host should seldom wait on it.
-_ACCELERATION = 64
 
 _LONGEST_BLOCK = 256
 _BLOCK_ELEMENTS = 2**19  # A block stays in the cache, and its memory is reused.
 _BATCH_ELEMENTS = 2**23
-
-
-def _speed(like: Tensor) -> int:
-    return 1 if like.device.type == "cpu" else _ACCELERATION
-
-
-def tick_work(density: Density, compiled: bool = False) -> float:
-    """The cost of one tick on a latent density."""
-    if density.key is None:
-        return _UNTRACED_OPERATIONS
-    arithmetic = density.elements / _ELEMENTS_PER_OPERATION / max(map(_speed, density.constants), default=1)
-    if compiled:
-        return _COMPILED_OPERATIONS + density.operations / 20 + arithmetic
-    return _KERNEL_OPERATIONS + density.operations + 2 * arithmetic
-
-
-def _spared_by_numpy(density: Density, noise: Noise) -> float:
-    """The work that a transcript saves a tick; zero if too little to hold all its temporaries for."""
-    spared = (1 - _TRANSCRIBED_OPERATION) * (_KERNEL_OPERATIONS + density.operations)
-    return spared if noise.normal.device.type == "cpu" and spared > tick_work(density) / 8 else 0
 
 
 class Block(NamedTuple):
@@ -166,7 +136,7 @@ class Engine:
         return self._in_shares(self._helpers, *self._helpers.agreed(errand))
 
     def batch_size(self, like: Tensor, least: int) -> int:
-        return max(least, int(_BATCH_ELEMENTS * _speed(like) ** 0.5 / (1 + self.density.elements)))
+        return max(least, int(_BATCH_ELEMENTS * cost.speed(like) ** 0.5 / (1 + self.density.elements)))
 
     def _in_shares(self, ranks: Ranks, position: Tensor, size: int) -> Any:
         density, count, found = self.density.in_chunks(size), len(position), None
@@ -195,7 +165,7 @@ class Engine:
     @staticmethod
     def longest_block(kernel: Kernel, position: Tensor) -> int:
         numbers = len(position) * max(position.shape[1], *kernel.noise_sizes(position.shape[1]))
-        return max(1, min(_LONGEST_BLOCK, _BLOCK_ELEMENTS * _speed(position) // numbers))
+        return max(1, min(_LONGEST_BLOCK, _BLOCK_ELEMENTS * cost.speed(position) // numbers))
 
     def run(
         self, kernel: Kernel, state: Any, tuning: Tuning, latent: Density, ticks: int, expected: int = 0
@@ -221,35 +191,34 @@ class Engine:
         plain, job = partial(eagerly, kernel, latent), (kernel, latent, noise, inputs)
         if latent.key is None or not kernel.compiles:
             return plain
-        compiled = self._compiled(*job, ticks)
-        capturing = self.captures and capture.available(noise.normal.device) and ticks >= _CAPTURED_TICKS
+        position, name = inputs.state.point.position, f"{kernel} {latent.key}"
+
+        def pays(compiler: tuple[int, int]) -> bool:
+            if self.compile != "auto" or name in self._promoted:
+                return bool(self.compile)
+            return cost.compiling_pays(latent, position, ticks, compiler, started=bool(self._promoted))
+
+        compiled = None
+        try:
+            with_xla = position.device.type == "cpu" and xla.installed()
+            if with_xla and pays(cost.XLA) and (runner := xla_ticks(*job)):
+                self._promoted.add(name)
+                return runner
+            if not latent.looped and pays(cost.INDUCTOR):
+                self._promoted.add(name)
+                compiled = compiled_tick(*job)
+        except Exception as cause:
+            self.compile = False
+            warn_of_failure("uncompiled, as compilation", cause)
+        capturing = self.captures and capture.available(position.device) and ticks >= _CAPTURED_TICKS
         if capturing and (captured := self._captured(*job, compiled)):
             return captured
         if compiled:
             return partial(in_place, compiled)
-        if ticks >= _TRANSCRIBED_TICKS and _spared_by_numpy(latent, noise):
+        if ticks >= _TRANSCRIBED_TICKS and cost.spared_by_numpy(latent, position):
             with torch.inference_mode(False), torch.no_grad():
                 return transcribed(*job) or plain
         return plain
-
-    def _compiled(
-        self, kernel: Kernel, latent: Density, noise: Noise, inputs: Inputs, ticks: int
-    ) -> InPlace | None:
-        name = f"{kernel} {latent.key}"
-        if not self.compile:
-            return None
-        if self.compile == "auto" and name not in self._promoted:
-            cost = _OPERATION_COMPILATION * (_KERNEL_OPERATIONS + latent.operations)
-            gain = tick_work(latent) - _spared_by_numpy(latent, noise) - tick_work(latent, compiled=True)
-            if ticks * gain < cost + (0 if self._promoted else _COMPILER_START):
-                return None
-        try:
-            self._promoted.add(name)
-            return compiled_tick(kernel, latent, noise, inputs)
-        except Exception as cause:
-            self.compile = False
-            warn_of_failure("uncompiled, as compilation", cause)
-        return None
 
     def _captured(
         self, kernel: Kernel, latent: Density, noise: Noise, inputs: Inputs, compiled: InPlace | None

@@ -55,7 +55,7 @@ class Loop(NamedTuple):
 
 def _letters(recording: Recording) -> np.ndarray:
     """A number for each step, equal for those that may be one step of a loop's body."""
-    alphabet: dict[Hashable, int] = {}
+    alphabet: dict[Any, int] = {}
 
     def form(argument: Any) -> Hashable:
         if type(argument) is Slot:

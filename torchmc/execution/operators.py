@@ -332,8 +332,8 @@ OTHERS: dict[str, Rule] = {
     ),
     **dict.fromkeys(["index_put", "_index_put_impl"], _put),
     "index_add": lambda xp, _, x, axis, index, y, alpha=1: x.at[_along(x, axis, index)].add(_times(y, alpha)),
-    "scatter": lambda xp, _, *args: _scatter(xp, *args, adding=False),
-    "scatter_add": lambda xp, _, *args: _scatter(xp, *args, adding=True),
+    "scatter": lambda xp, _, x, axis, index, y: _scatter(xp, x, axis, index, y, adding=False),
+    "scatter_add": lambda xp, _, x, axis, index, y: _scatter(xp, x, axis, index, y, adding=True),
     "select_scatter": lambda xp, _, x, y, axis, index: x.at[_along(x, axis, index)].set(y),
     "slice_scatter": lambda xp, _, x, y, axis=0, start=None, end=None, step=1: x.at[
         _along(x, axis, slice(start, end, step))

@@ -15,15 +15,14 @@ import numpy as np
 import torch
 lazy import jax
 lazy from jax import numpy as jnp
+lazy from jax.experimental.xla_metadata import xla_metadata_call
 lazy from jaxlib import xla_client
 
 from torchmc.execution.loops import Carried, Local, Loop, Varying
 from torchmc.execution.operators import Array, apply, name_of
 from torchmc.model.recording import Recording, Slot, filled, slots_in
 
-_OPTIONS = {
-    "xla_cpu_multi_thread_eigen": False,  # Each core has chains of its own.
-}
+_OPTIONS: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}  # Each core has chains of its own.
 # Operators of our own, as functions of the operator's arguments.
 CUSTOM: dict[Any, Callable[..., list[Array]]] = {}
 
@@ -38,11 +37,24 @@ def _device() -> Any:
     return xla_client.make_cpu_client(asynchronous=False).local_devices()[0]
 
 
-def compiled(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """`function`, built for NumPy arrays like `example`."""
+def calls_lapack(recording: Recording) -> bool:
+    return any(
+        "linalg" in (name := name_of(step.operator)) and "norm" not in name for step in recording.steps
+    )
+
+
+def compiled(function: Callable[..., Any], *example: Any, one_kernel: bool = False) -> Callable[..., Any]:
+    """`function`, built for NumPy arrays like `example`.
+
+    As `one_kernel`, it is spared the dispatch of each operation, but cannot call a library.
+    """
+    options = _OPTIONS
+    if one_kernel:
+        function = xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
+        options = options | {"xla_cpu_experimental_ynn_fusion_type": ""}
     here = jax.sharding.make_single_device_sharding(_device())
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        build = jax.jit(function, in_shardings=here, out_shardings=here).lower(*example).compile(_OPTIONS)
+        build = jax.jit(function, in_shardings=here, out_shardings=here).lower(*example).compile(options)
 
     def call(*arrays: Any) -> Any:
         with jax.enable_x64(True), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):

@@ -12,7 +12,7 @@ lazy import jax
 lazy from jax import numpy as jnp
 
 from torchmc.execution import xla
-from torchmc.execution.operators import Array, has_rule
+from torchmc.execution.operators import Array, Untranslatable, has_rule
 from torchmc.execution.purity import purified
 from torchmc.execution.ticks import Inputs, Runner, faithful, flat_tick, owned
 from torchmc.kernels import Kernel, Noise
@@ -22,7 +22,7 @@ from torchmc.model.tracing import record
 from torchmc.trees import each, leaves, refill
 
 _FEWEST_CHAINS = 4  # On a core.
-_LONGEST_CALL, _CALL_ELEMENTS = 64, 2**16  # A call's buffers have a fixed length, however few ticks it runs.
+_LONGEST_CALL, _CALL_ELEMENTS = 64, 2**19  # A call's buffers have a fixed length, however few ticks it runs.
 _THREADED_ELEMENTS = 2**19  # Less work than this is done before a thread has started.
 
 
@@ -48,7 +48,7 @@ class _Packing:
         ]
 
     def unpacked(self, matrices: Sequence[Array]) -> list[Array]:
-        arrays = {}
+        arrays: dict[int, Array] = {}
         for group, matrix in zip(self._groups, matrices, strict=True):
             ends = itertools.pairwise([0, *itertools.accumulate(self._shapes[n].numel() for n in group)])
             arrays |= {
@@ -105,7 +105,15 @@ class _XLATicks:
         noises = [t.expand(self._length, *t.shape).numpy() for t in job[0]]
         packed = self._packing.packed(np, [t.numpy() for t in leaves(example[1])])
         constants = [t.numpy() for t in (*share.constants, *self._fixed)]
-        self._call = xla.compiled(run, np.int32(0), *noises, packed, [t.numpy() for t in tuning], constants)
+        self._call = xla.compiled(
+            run,
+            np.int32(0),
+            *noises,
+            packed,
+            [t.numpy() for t in tuning],
+            constants,
+            one_kernel=not (xla.calls_lapack(recording) or density.looped),
+        )
 
     def _share_of(self, density: Density, state: Any) -> Density:
         return (
@@ -165,18 +173,22 @@ class _XLATicks:
         return padded
 
 
-_BUILT: Cache[_XLATicks] = Cache()
+_BUILT: Cache[_XLATicks | None] = Cache()
 
 
-def xla_ticks(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Runner:
-    """Raises `Untranslatable` if an operator has no rule, and another error if the build is not faithful."""
+def xla_ticks(kernel: Kernel, density: Density, noise: Noise, inputs: Inputs) -> Runner | None:
+    """None if an operator has no rule. Raises if the build fails, or disagrees with the eager tick."""
     shares = _shares(kernel, density, len(noise.normal))
 
-    def build() -> _XLATicks:
+    def build() -> _XLATicks | None:
         with torch.inference_mode(False), torch.no_grad():
-            built = _XLATicks(kernel, density, noise, inputs, shares)
+            try:
+                built = _XLATicks(kernel, density, noise, inputs, shares)
+            except Untranslatable:
+                return None
             if not faithful(built.runner(density), kernel, density, noise, inputs):
                 raise RuntimeError("the compiled tick gives other values than the eager one")
         return built
 
-    return _BUILT.get((kernel, density.key, inputs.tuning.step.shape, shares), build).runner(density)
+    built = _BUILT.get((kernel, density.key, inputs.tuning.step.shape, shares), build)
+    return built.runner(density) if built else None

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchmc.adaptation.elbo import fit_module
 from torchmc.adaptation.heavy_tails import fit_tails
 from torchmc.adaptation.variational import FittedFlow, divergence, fit_flow, whiten
-from torchmc.execution.engine import tick_work
+from torchmc.execution.cost import tick_work
 from torchmc.kernels import WALNUTS
 from torchmc.warmup.trial import FIRST_WINDOW, Trial
 from torchmc.warmup.window import Allowance, most_slices
@@ -83,7 +83,10 @@ def _burden(trial: Trial) -> float:
     if trial.fitted.rotated:  # In many dimensions, the dense basis is most of a tick.
         like = trial.chains.like
         dearer += (
-            like.numel() * like.shape[1] / _BASIS_ENTRIES / tick_work(trial.chains.latent, compiled=True)
+            like.numel()
+            * like.shape[1]
+            / _BASIS_ENTRIES
+            / tick_work(trial.chains.latent, trial.chains.state.point.position, compiled=True)
         )
     return (trial.cost * (0.3 + trial.bend) * dearer) ** 0.5
 
@@ -98,7 +101,12 @@ def _against_flow(trial: Trial, ess: float) -> str:
     if trial.bend < NORMAL_BEND or float(trial.misfit.max()) < _NORMAL_MISFIT:
         return "the posterior is close to normal"
     work = (
-        trial.cost * ess / len(position) * tick_work(trial.chains.latent, trial.chains.engine.compile is True)
+        trial.cost
+        * ess
+        / len(position)
+        * tick_work(
+            trial.chains.latent, trial.chains.state.point.position, trial.chains.engine.compile is True
+        )
     )
     if trial.hierarchy and trial.loss(flow_slices(position)) < _SURPRISE * trial.promised:
         work *= (

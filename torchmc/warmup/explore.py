@@ -90,7 +90,7 @@ def explore(engine: Engine, point: Point, allowance: Allowance) -> Explored:
 
     while calm < 2 and evidence.now < limit:
         ticks = next_window(chain_count, evidence.now)
-        latent, _, _, walled = allowance.run(chains, "exploring", ticks, ticks)
+        latent, _, _, walled = allowance.run(chains, "exploring", ticks, ticks, afterwards=2 * evidence.now)
         points = to_model(linear, latent)
         point, step = each(lambda t: t[-1], points), chains.state.step
         evidence.add(points, ticks)

@@ -10,6 +10,7 @@ from torchmc.adaptation.fisher import Evidence, fit_linear
 from torchmc.adaptation.step_size import StepAdam
 from torchmc.adaptation.variational import FittedFlow, divergence
 from torchmc.diagnostics.mixing import FEWEST_DRAWS, by_coordinate, ess, ess_alone, split
+from torchmc.diagnostics.monitor import ESS_PER_CHAIN
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
 from torchmc.kernels import Kernel, Report
@@ -27,6 +28,8 @@ _SETTLED_STEP_CHANGE = 0.2
 _APART_WINDOW = 512
 _APART_ESS, _ALONE_ESS = 2.0, 12.0  # Of a chain: in the pool, and by itself.
 _REFINED_RATE, _RETRY_WEIGHT, _MOST_CAUTION = 0.2, 5.0, 0.65
+# Sampling follows under this graph unless a flow replaces it, and takes a few ticks an effective draw at the least.
+_KEPT_SHARE, _LEAST_COST = 0.5, 4.0
 _DIFFUSIVE_COST = 10.0
 _LONGEST_COHERENCE = 3.0  # In crossing times.
 
@@ -158,7 +161,10 @@ class Trial:
 
         phase = "tuning" if self.flow is None else "tuning with a flow"
         traced = self.misfit.topk(min(_TRACED, len(self.misfit))).indices
-        window = allowance.run(chains, phase, ticks, math.ceil(ticks / _UPDATES_PER_WINDOW), observe, traced)
+        cost = min(self.cost, ticks) / chains.gradients_per_tick if self.cost < math.inf else _LEAST_COST
+        afterwards = _KEPT_SHARE * ESS_PER_CHAIN * max(cost, _LEAST_COST)
+        block = math.ceil(ticks / _UPDATES_PER_WINDOW)
+        window = allowance.run(chains, phase, ticks, block, observe, traced, afterwards)
         self.gradients_per_transition = ticks * chains.gradients_per_tick / max(1, sum(transitions))
         if len(window.latent.position) < 2 * FEWEST_DRAWS:
             return

@@ -51,15 +51,16 @@ class Allowance:
         block: int,
         observe: Callable[[Report], None] = lambda _: None,
         traced: Tensor | slice = slice(0),
+        afterwards: float = 0,
     ) -> Window:
-        """Run `ticks` ticks and `observe` each block."""
+        """Run `ticks` ticks and `observe` each block. About `afterwards` more are likely to follow."""
         position, ranks = chains.like, chains.engine.ranks
         ticks = int(max(1, min(ticks, self.left)))
         apart, every = (math.ceil(ticks / most_slices(t)) for t in (position, position[:, traced]))
         block = min(block, chains.longest_block)
         snapshots, traces, blocked = [], [], position.new_zeros(())
         for done in range(0, ticks, block):
-            ran = chains.advance(min(block, ticks - done), ticks - done)
+            ran = chains.advance(min(block, ticks - done), int(ticks - done + afterwards))
             report, later = ran.report, ticks - 1 - done
             snapshots.append([t if apart == 1 else t[later % apart :: apart].clone() for t in ran.points])
             path, height, _ = (t[later % every :: every] for t in ran.points)
