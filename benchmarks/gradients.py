@@ -56,7 +56,7 @@ def numpyro_gradient(target: Target) -> float:
         state = begin(position, 0, step_size=STEP, max_tree_depth=DEPTH, rng_key=key, **fixed)
         return jax.lax.fori_loop(0, draws, draw, (state, 0))[1]
 
-    starts, keys = initial_positions(0, target.dimension) / 10, chain_keys(0)
+    starts, keys = initial_positions(0, target) / 10, chain_keys(0)
 
     def seconds(draws: int) -> float:
         return fastest(lambda: int(run(starts, keys, jax.numpy.full(CHAINS, draws)).sum()))

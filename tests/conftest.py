@@ -19,6 +19,11 @@ def seeded():
 
 
 @pytest.fixture
+def without_xla(monkeypatch):
+    monkeypatch.setattr("torchmc.execution.xla.installed", lambda: False)
+
+
+@pytest.fixture
 def generator():
     return torch.Generator().manual_seed(0)
 

@@ -4,7 +4,9 @@ from torch import _inductor
 
 import torchmc
 from tests.checks import assert_mean, assert_moments, sample, standard_normal
-from torchmc.execution import engine, ticks
+from torchmc.execution import cost, ticks
+
+pytestmark = pytest.mark.usefixtures("without_xla")
 
 
 @pytest.fixture
@@ -62,8 +64,7 @@ def test_walnuts_with_a_flow_compiles():
 def test_auto_leaves_a_short_run_eager_and_compiles_a_long_one(compilations, monkeypatch):
     sample(standard_normal, torch.zeros(3))
     assert not compilations
-    monkeypatch.setattr(engine, "_COMPILER_START", 40_000)
-    monkeypatch.setattr(engine, "_OPERATION_COMPILATION", 0)
+    monkeypatch.setattr(cost, "INDUCTOR", (40_000, 0))
     assert_moments(sample(standard_normal, torch.zeros(3), draws=2000).draws, 0, 1)
     assert len(compilations) == 1
 

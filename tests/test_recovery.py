@@ -12,7 +12,7 @@ import torch
 
 import torchmc
 from tests.checks import SCHOOLS, assert_moments, sample, standard_normal
-from torchmc.execution import engine
+from torchmc.execution import cost, engine
 from torchmc.execution.chains import Chains
 from torchmc.sampling.collector import Collector
 from torchmc.sampling.pages import Pages
@@ -94,15 +94,14 @@ def test_a_checkpoint_resumes_to_the_unbroken_run(monkeypatch, tmp_path, owner, 
     assert_same(sample(**options), whole)
 
 
-def test_a_resumed_run_compiles_where_the_unbroken_one_does(monkeypatch, tmp_path):
+def test_a_resumed_run_compiles_where_the_unbroken_one_does(monkeypatch, tmp_path, without_xla):
     def rounding_differently(*args):
         tick = real(*args)
         return lambda *inputs: [tick(*inputs)[0] + torch.eye(16, 14) * (torch.arange(14) < 3) * 1e-3]
 
     real = engine.compiled_tick
     monkeypatch.setattr(engine, "compiled_tick", rounding_differently)
-    monkeypatch.setattr(engine, "_COMPILER_START", 40_000)
-    monkeypatch.setattr(engine, "_OPERATION_COMPILATION", 0)
+    monkeypatch.setattr(cost, "INDUCTOR", (40_000, 0))
     options = {"log_prob": standard_normal, "init": torch.zeros(3), "draws": 1000}
     whole = sample(**options)
     fail_at(monkeypatch, Run, "advance", 4, MemoryError)

@@ -12,6 +12,7 @@ import torchmc
 from torchmc.execution import ticks
 from torchmc.execution.chains import Chains
 from torchmc.execution.engine import Engine
+from torchmc.execution.xla_ticks import xla_ticks
 from torchmc.model.density import Model
 from torchmc.model.layout import Layout
 from torchmc.model.route import Route
@@ -136,3 +137,9 @@ def test_recorded_and_translated(seed, generator):
 def test_compiled_with_every_operation(generator):
     rng = random.Random(0)
     assert_routes_agree(random_density(rng.sample(OPERATIONS, len(OPERATIONS)), rng), generator, [compiled])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_under_xla(seed, generator):
+    rng = random.Random(seed)
+    assert_routes_agree(random_density(OPERATIONS[seed::6], rng), generator, [xla_ticks])

@@ -145,3 +145,9 @@ def test_inductor_builds_a_function_that_overwrites_its_input_and_uses_our_decom
         doubled, [x.clone()], {aten.sin.default: torch.neg}, {"cpp.vec_isa_ok": True}
     )
     assert build(x)[0].tolist() == [-2] * 3 and x.tolist() == [2] * 3
+
+
+def test_core_decompositions_are_looked_up_by_operator():
+    x = torch.linspace(-2, 2, 5)
+    torch.testing.assert_close(torch_private.core_decomposition(aten.silu.default)(x), x * x.sigmoid())
+    assert torch_private.core_decomposition(aten.add.Tensor) is None
