@@ -1,9 +1,9 @@
 """The time of one flow-free gradient against one of NumPyro's, with the xla extra and without it.
 
-Each sampler has all the cores, in a process of its own. torchmc runs blocks of its default kernel under a linear
-map of full width, noise included, on the route that a run of 20,000 ticks would take. NumPyro runs four chains of
-NUTS with trees of 63 steps, so that its work for each draw hardly counts. Steps are tiny, and the fastest of
-several repeats is taken.
+Each sampler has all the cores, in a process of its own. torchmc runs blocks of its default kernel under a
+linear map of full width, noise included, on the route that a run of 20,000 ticks would take. NumPyro runs
+four chains of NUTS with trees of 63 steps, so that its work for each draw hardly counts. Steps are tiny, and
+the fastest of several repeats is taken.
 """
 
 import argparse

@@ -49,6 +49,8 @@ class _Rules(TorchDispatchMode):
         inputs, name = _tensors((args, kwargs)), func.overloadpacket.__name__
         places = set(map(_place, inputs))
         result = func(*args, **(kwargs or {}))
+        if name == "_to_copy" and (kwargs or {}).get("non_blocking"):
+            return _put(result, "mps" if "memory_format" in kwargs else "cpu")
         if "mps" not in places or (name in _MIXING and _place(args[0]) == "cpu" and name == "copy_"):
             return _put(result, "cpu") if "cpu" in places else result
         if any(part in name for part in _MISSING):
@@ -61,12 +63,18 @@ class _Rules(TorchDispatchMode):
         return _put(result, "mps")
 
 
+def _copied(tensor, place):
+    """The place is coded in arguments that change nothing, so that a recording repeats the move."""
+    code = {"memory_format": torch.preserve_format} if place == "mps" else {}
+    return _put(torch.ops.aten._to_copy(tensor, non_blocking=True, **code), place)
+
+
 class _Move(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(tensor, place):
-        return _put(tensor.clone(), place)
+        return _copied(tensor, place)
 
     @staticmethod
     def setup_context(ctx, inputs, output):
@@ -74,7 +82,7 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return _put(gradient.clone(), ctx.source), None
+        return _copied(gradient, ctx.source), None
 
 
 class _Placement(TorchFunctionMode):

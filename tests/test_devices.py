@@ -6,7 +6,7 @@ import pytest
 import torch
 import zuko
 from torch import nn
-from torch.distributions import Cauchy, HalfCauchy, Normal, constraints
+from torch.distributions import Cauchy, Chi2, Gamma, HalfCauchy, InverseGamma, Normal, constraints
 
 import torchmc
 from tests.checks import (
@@ -22,6 +22,7 @@ from tests.exact import FUNNEL, error_after_transitions
 from tests.simulated import apple_silicon
 from tests.test_invariance import LIMIT, small
 from tests.test_kernels import KERNELS
+from torchmc.model.guard import Guard
 
 
 def test_a_hierarchy_with_a_flow(device, tmp_path):
@@ -39,6 +40,23 @@ def test_a_hierarchy_with_a_flow(device, tmp_path):
     assert_mean(result.draws["tau"].log() < SCHOOLS_LOG_TAU_TAILS[0], 0.05)
     assert abs(result.summary()["mu"]["mean"] - 4.4) < 0.5 and result.to_arviz().posterior["mu"].size > 1000
     assert_mean(result.map(lambda p: p["mu"] / 4.4), 1)
+
+
+def test_a_density_may_visit_the_host(device):
+    scales = torch.ones(2, device="cpu")
+    result = sample(
+        lambda x: standard_normal(x.cpu() / scales).to(device), torch.zeros(2, device=device), compile=False
+    )
+    assert_moments(result.draws, 0, 1)
+
+
+@pytest.mark.parametrize("prior", [Gamma(2, 1), HalfCauchy(5), InverseGamma(3, 2), Chi2(3)], ids=repr)
+def test_a_prior_of_python_numbers_neither_moves_nor_rounds_its_value(device, prior):
+    x = torch.tensor(1.5, device=device, dtype=torch.float32 if device.type == "mps" else torch.float64)
+    with Guard():
+        term = prior.log_prob(x)
+    assert (term.device, term.dtype) == (x.device, x.dtype)
+    assert float(term) == pytest.approx(float(prior.log_prob(x.cpu())), rel=1e-5)
 
 
 @pytest.mark.parametrize("joint", [False, True])

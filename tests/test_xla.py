@@ -54,7 +54,8 @@ def test_a_run_is_right_repeatable_and_never_stale(two_threads, monkeypatch):
         ).draws
 
     monkeypatch.delattr(engine, "compiled_tick")
-    assert torch.equal(first := run(1.0), run(1.0))
+    first = run(1.0)
+    assert torch.equal(first, run(1.0))
     assert_moments(first, 0, 1)
     monkeypatch.delattr(xla_ticks, "_XLATicks")
     assert_moments(run(2.0), 0, 4)

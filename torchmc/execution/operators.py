@@ -1,7 +1,8 @@
 """torch's operators in terms of an array library: the one table behind both NumPy ticks and XLA ticks.
 
-A rule takes the library `xp`, the `Kind` of its first result and the operator's own arguments. It must treat NaN
-and infinity as torch does. It may use whatever JAX has: an operator whose rule NumPy cannot follow stays with torch.
+A rule takes the library `xp`, the `Kind` of its first result and the operator's own arguments. It must
+treat NaN and infinity as torch does. It may use whatever JAX has: an operator whose rule NumPy cannot follow
+stays with torch.
 """
 
 import itertools
@@ -107,8 +108,9 @@ ARITHMETIC: dict[str, Rule] = {
     **{
         name: lambda xp, *operands, name=name: getattr(xp, name)(*operands)
         for names in (
-            "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh",
-            "abs floor ceil trunc maximum minimum fmax fmin logaddexp hypot atan2 remainder fmod floor_divide",
+            "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh",
+            "asin acos atan asinh acosh atanh abs floor ceil trunc",
+            "maximum minimum fmax fmin logaddexp hypot atan2 remainder fmod floor_divide",
         )
         for name in names.split()
     },

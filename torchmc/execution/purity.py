@@ -47,7 +47,7 @@ class _Rewriting(DispatchMode):
 
 
 def purified(recording: Recording, known: Callable[[Any], bool] = lambda _: True) -> Recording:
-    """The same function, in `known` operators wherever torch can say how. Its constants become further inputs."""
+    """The same function, in `known` operators wherever torch can say how. Constants become inputs."""
     inputs = (*recording.inputs, *recording.constants)
 
     def functional(recording: Recording) -> Recording:

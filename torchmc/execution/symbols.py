@@ -1,4 +1,4 @@
-"""An array library that writes down the NumPy calls that are made of it, so that a rule yields source code."""
+"""An array library that writes down the NumPy calls made of it, so that a rule yields source code."""
 
 import operator
 from collections.abc import Callable

@@ -79,7 +79,7 @@ class _Library:
 
 
 class Row(NamedTuple):
-    """`stacked[index]`, not yet taken out, so that a later loop over many such rows can read them in place."""
+    """`stacked[index]`, not yet taken out, so that a later loop over many such rows reads them in place."""
 
     stacked: Array
     index: int  # type: ignore[assignment]

@@ -34,7 +34,7 @@ def _shares(kernel: Kernel, density: Density, chains: int) -> int:
 
 
 class _Packing:
-    """Tensors `[chain, ...]` as one matrix for each dtype, since every argument of a call costs microseconds."""
+    """Tensors `[chain, ...]` as one matrix for each dtype, as each argument of a call costs microseconds."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._shapes = [t.shape[1:] for t in tensors]
@@ -59,7 +59,7 @@ class _Packing:
 
 
 class _XLATicks:
-    """The build of one share's ticks. The step size and the coherence travel with the state, one for each chain."""
+    """The build of one share's ticks. A step size for each chain is shared out with the state."""
 
     def __init__(self, kernel: Kernel, density: Density, noise: Noise, inputs: Inputs, shares: int) -> None:
         self._shares, self._own = shares, len(noise.normal) // shares

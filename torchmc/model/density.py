@@ -45,8 +45,8 @@ class Density:
     """`function(positions [n, d], *constants)` gives log densities and gradients.
 
     `key` names the function's graph, and is None when it has none. When recorded, it took
-    `operations` steps that wrote `elements` numbers, and `looped` more for each chain inside XLA. If it holds for
-    one number of chains only, `for_chains(positions)` may give it for another.
+    `operations` steps that wrote `elements` numbers, and `looped` more for each chain inside XLA. If it
+    holds for one number of chains only, `for_chains(positions)` may give it for another.
     """
 
     function: Callable[..., tuple[Tensor, ...]]

@@ -36,7 +36,7 @@ class Kind(NamedTuple):
 
 
 class Step(NamedTuple):
-    """`kwargs` are pairs. `kinds` has None for a result that is no tensor, and `many` means a list of results."""
+    """`kwargs` are pairs. `kinds` has None for a result that is no tensor, and `many` means a list."""
 
     operator: Any
     args: tuple
@@ -148,7 +148,7 @@ def without_dead_steps(steps: list[Step], results: tuple[Slot, ...]) -> tuple[li
 
 
 def with_rows_stacked(steps: list[Step], results: tuple[Slot, ...]) -> tuple[list[Step], tuple[Slot, ...]]:
-    """Autograd sums a whole tensor for each `x[t]` in a loop, which is quadratic. One stack of rows does the same."""
+    """Autograd sums a whole tensor for each `x[t]` in a loop, which is quadratic. A stack of rows is not."""
     uses = Counter(slot.source for slot in slots_in((results, *(step[1:3] for step in steps))))
     sums: dict[int, tuple[list[int], list[Slot]]] = {}  # Each running sum's selects, and its other terms.
     for index, (operator, args, kwargs, _, kinds) in enumerate(steps):

@@ -51,7 +51,7 @@ def lacks_gradient(value: Tensor, gradient: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """`recorded` is the model's recording as `lowering` has batched it. With none, the model is called as written."""
+    """`recorded` is the model's recording, batched by `lowering`. With none, it is called as written."""
 
     model: Model
     lowering: Callable[[Recording], Density] = vmapped

@@ -188,6 +188,14 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
     live = {view.storage for view in slots} | recorder.rewritten
     constants: list[Tensor] = []
 
+    # A density may go to the host on purpose, and what it reads there stays there.
+    host_operands = {
+        view
+        for call in (recorder.calls if inputs[0].device.type != "cpu" else ())
+        if call.dependent and all(recorder.tensors[t].device.type == "cpu" for t in call.outputs if t)
+        for view in call.inputs
+    }
+
     def slot(argument: Any) -> Any:
         if not isinstance(argument, _View):
             return tuple(map(slot, argument)) if isinstance(argument, tuple) else argument
@@ -195,7 +203,8 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
             if argument.storage in live:
                 raise Untraceable("it writes into a tensor that outlives the call")
             slots[argument] = Slot(-1, len(inputs) + len(constants))
-            constants.append(_beside(recorder.tensors[argument].detach(), inputs[0]))
+            constant = recorder.tensors[argument].detach()
+            constants.append(constant if argument in host_operands else _beside(constant, inputs[0]))
         return slots[argument]
 
     steps: list[Step] = []

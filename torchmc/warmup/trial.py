@@ -28,7 +28,7 @@ _SETTLED_STEP_CHANGE = 0.2
 _APART_WINDOW = 512
 _APART_ESS, _ALONE_ESS = 2.0, 12.0  # Of a chain: in the pool, and by itself.
 _REFINED_RATE, _RETRY_WEIGHT, _MOST_CAUTION = 0.2, 5.0, 0.65
-# Sampling follows under this graph unless a flow replaces it, and takes a few ticks an effective draw at the least.
+# Sampling follows under this graph unless a flow replaces it, at a few ticks an effective draw or more.
 _KEPT_SHARE, _LEAST_COST = 0.5, 4.0
 _DIFFUSIVE_COST = 10.0
 _LONGEST_COHERENCE = 3.0  # In crossing times.
