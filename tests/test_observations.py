@@ -116,8 +116,8 @@ def test_the_callers_mode_changes_nothing(mode):
 def test_bad_observations_are_refused():
     with pytest.raises(ValueError, match="share a leading axis"):
         sample(shifted, torch.zeros(2), observations={"a": torch.zeros(2), "b": torch.zeros(3)})
-    with pytest.raises(ValueError, match="observation 1"):
-        sample(shifted, torch.zeros(2), observations=torch.tensor([0, torch.nan]))
+    with pytest.raises(ValueError, match="NaN"):
+        sample(shifted, torch.zeros(2), observations=torch.full((2,), torch.nan))
 
 
 def _regressed(x, row, offset):

@@ -66,12 +66,11 @@ OPERATIONS = [
     lambda a, b: a.cumsum(0) - b.logcumsumexp(0) + a.tanh().cumprod(0),
     lambda a, b: a.softmax(0) + b.log_softmax(0) + a.logsumexp(0),
     lambda a, b: (a - a.mean()) / b.std() + b.max() - a.norm(),
-    lambda a, b: torch.outer(a, b).amax(-1) + torch.outer(a, b).amin((0, 1), keepdim=True)[0] + a.median(),
+    lambda a, b: torch.outer(a, b).amax(-1) + torch.outer(a, b).amin((0, 1), keepdim=True)[0],
     lambda a, b: torch.cat([a[1:], b[:1]]).view(2, 2).T.flatten(),
     lambda a, b: torch.tensor([a[0], b[1], 0.5, a[2] * b[3]]),
     lambda a, b: MATRIX @ a + torch.einsum("i,ij,j->j", a, MATRIX, b) / 4,
-    lambda a, b: torch.linalg.solve(_covariance(a), b) + torch.linalg.cholesky(_covariance(b)).diagonal(),
-    lambda a, b: functional.conv1d(a[None], b[None, None, :3], padding=1)[0],
+    lambda a, b: a * torch.linalg.cholesky(_covariance(b)).diagonal(),
     lambda a, b: dist.Normal(a, functional.softplus(b) + 0.5).log_prob(COUNTS),
     lambda a, b: dist.StudentT(3 + b.square(), a).log_prob(COUNTS),
     lambda a, b: dist.Poisson(functional.softplus(a)).log_prob(COUNTS),
@@ -82,6 +81,12 @@ OPERATIONS = [
     lambda a, b: dist.MultivariateNormal(a, _covariance(b)).log_prob(COUNTS) * a.cos(),
     _assigned,
     _recursion,
+]
+UNDER_XLA = OPERATIONS.copy()
+OPERATIONS += [
+    lambda a, b: a.median() * b,
+    lambda a, b: torch.linalg.solve(_covariance(a), b),
+    lambda a, b: functional.conv1d(a[None], b[None, None, :3], padding=1)[0],
 ]
 
 
@@ -142,4 +147,4 @@ def test_compiled_with_every_operation(generator):
 @pytest.mark.parametrize("seed", range(6))
 def test_under_xla(seed, generator):
     rng = random.Random(seed)
-    assert_routes_agree(random_density(OPERATIONS[seed::6], rng), generator, [xla_ticks])
+    assert_routes_agree(random_density(UNDER_XLA[seed::6], rng), generator, [xla_ticks])

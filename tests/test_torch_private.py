@@ -32,7 +32,9 @@ class Callers(TorchFunctionMode):
         return super().__enter__()
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        self.seen.append((func, sys._getframe(1).f_code, torch_private.validation_above(sys._getframe(1))))
+        caller = sys._getframe(1)
+        validation = torch_private.validation_above(caller) if func is torch_private.IS_ALL_TRUE else None
+        self.seen.append((func, caller.f_code, validation))
         return func(*args, **(kwargs or {}))
 
 

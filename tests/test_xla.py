@@ -5,6 +5,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 from torch.distributions import Normal
@@ -13,7 +14,7 @@ import torchmc
 from tests.checks import SCHOOLS, SCHOOLS_LOG_TAU_TAILS, assert_mean, assert_moments, sample, standard_normal
 from tests.exact import FUNNEL, random_flow
 from tests.test_kernels import KERNELS
-from torchmc.execution import engine, looped, operators, ticks, xla_ticks
+from torchmc.execution import engine, looped, operators, ticks, xla, xla_ticks
 from torchmc.execution.chains import Chains
 from torchmc.execution.loops import find_loops
 from torchmc.execution.purity import purified
@@ -171,3 +172,15 @@ def test_a_looped_model_follows_new_data():
     assert_moments(sampler.run().draws, SERIES[:200].mean(), 1 / 200)
     sampler.warmup(SERIES[200:] + 1)
     assert_moments(sampler.run().draws, SERIES[200:].mean() + 1, 1 / 200)
+
+
+def test_a_recurrence_too_short_for_a_loop_is_not_repeated_in_each_reader():
+    def sines(length):
+        model = model_of(filter_and_smoother, length)
+        recording = purified(record(lambda x: model.guarded(x, Guard()), [model.layout.origin]))
+        arrays = [t.numpy() for t in (*recording.inputs, *recording.constants)]
+        with jax.enable_x64(True):
+            build = jax.jit(lambda *given: xla.evaluate(recording, given)).lower(*arrays).compile()
+        return build.as_text().count("sine(")
+
+    assert sines(8) < 2.5 * sines(4)

@@ -10,6 +10,7 @@ from torchmc.model.recording import Recording, Slot, slots_in
 
 _FEWEST_TURNS = 8
 _LONGEST_LAG = 8
+_MOST_INNER_TURNS = 12
 _WORD = 4  # Steps that must match for a distance to be tried as a period.
 _TRIED_PERIODS = 64
 # The argument that may be another Python number in each turn.
@@ -141,9 +142,13 @@ def find_loops(recording: Recording) -> list[Loop]:
     while start < len(letters):
         later = places[words[start]][ranks[start] : ranks[start] + _TRIED_PERIODS]
         period, turns = _repeats(letters, start, [index - start for index in later])
-        if turns and len(steady := _steady_turns(recording, start, period, turns)) > _LONGEST_LAG:
-            loops.append(_loop(recording, start + steady.start * period, period, len(steady)))
-            start = loops[-1].stop
+        # An inner loop's turns may do the same operations on operands that repeat only with the outer one.
+        for multiple in range(1, min(_MOST_INNER_TURNS, turns // _FEWEST_TURNS) + 1):
+            length = multiple * period
+            if len(steady := _steady_turns(recording, start, length, turns // multiple)) > _LONGEST_LAG:
+                loops.append(_loop(recording, start + steady.start * length, length, len(steady)))
+                start = loops[-1].stop
+                break
         else:
             start += max(1, period * (turns // 2))
     return loops

@@ -61,6 +61,12 @@ def _softplus(xp: Any, x: Array) -> Array:
     return xp.maximum(x, 0) + xp.log1p(xp.exp(-xp.abs(x)))
 
 
+def _gelu(xp: Any, x: Array, approximate: str = "none") -> Array:
+    if approximate == "tanh":
+        return x * (1 + xp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+    return x * (1 + xp.special.erf(x / math.sqrt(2))) / 2
+
+
 def _power(xp: Any, x: Array, exponent: Any) -> Array:
     if isinstance(exponent, int | float) and exponent in (1, 2, 3):
         return math.prod([x] * (int(exponent) - 1), start=x)
@@ -141,6 +147,10 @@ ARITHMETIC: dict[str, Rule] = {
         _times(x, beta) > threshold, x, _times(xp.log1p(xp.exp(_times(x, beta))), 1 / beta)
     ),
     "binary_cross_entropy_with_logits": _cross_entropy,
+    "elu": lambda xp, x, alpha=1, scale=1, input_scale=1: _times(
+        xp.where(x > 0, x, alpha * xp.expm1(_times(x, input_scale))), scale
+    ),
+    "gelu": _gelu,
     "tanh_backward": lambda xp, g, y: g * (1 - y * y),
     "sigmoid_backward": lambda xp, g, y: g * (1 - y) * y,
     "softplus_backward": lambda xp, g, x, beta, threshold: xp.where(
@@ -266,6 +276,19 @@ def _extreme(name: str) -> Rule:
     return rule
 
 
+def _sort(
+    xp: Any, _: Kind, x: Array, dim: int = -1, descending: bool = False, stable: Any = None
+) -> list[Array]:
+    order = xp.argsort(x, dim, stable=True, descending=descending)
+    return [xp.take_along_axis(x, order, dim), order]
+
+
+def _variance(
+    xp: Any, _: Kind, x: Array, dim: Any = None, correction: Any = 1, keepdim: bool = False
+) -> Array:
+    return xp.var(x, _axes(x, dim), ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
 def _log_sum_exp(xp: Any, x: Array, dim: Any) -> Array:
     top = xp.max(x, _axes(x, dim), keepdims=True)
     top = xp.where(xp.isfinite(top), top, 0)
@@ -364,6 +387,9 @@ OTHERS: dict[str, Rule] = {
     "cumsum": lambda xp, out, x, axis, dtype=None: cast(x, numpy_dtype(out.dtype)).cumsum(axis),
     "cumprod": lambda xp, out, x, axis, dtype=None: cast(x, numpy_dtype(out.dtype)).cumprod(axis),
     "logsumexp": lambda xp, out, x, dim, keepdim=False: _log_sum_exp(xp, x, dim).reshape(out.shape),
+    "logcumsumexp": lambda xp, _, x, dim: xp.lax.cumlogsumexp(x, dim % x.ndim),
+    "var": _variance,
+    "sort": _sort,
     "_log_softmax": lambda xp, _, x, dim, widen: x - _log_sum_exp(xp, x, dim),
     "_softmax": lambda xp, _, x, dim, widen: (
         (y := xp.exp(x - xp.max(x, dim, keepdims=True))) / xp.sum(y, dim, keepdims=True)

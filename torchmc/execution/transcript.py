@@ -43,7 +43,7 @@ def _suits_numpy(operator: Any, inputs: list[Tensor], outputs: list[Tensor]) -> 
         and inputs[0].shape[-2:-1].numel() * inputs[1].shape[-2:].numel() > _LARGE_PRODUCT
     ):
         return False
-    return all(map(is_small, inputs + outputs))
+    return all(t is not None and is_small(t) for t in inputs + outputs)
 
 
 class _Writer:

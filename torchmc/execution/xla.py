@@ -7,7 +7,7 @@ included, and fix settings that the user has yet to choose.
 import functools
 import importlib.util
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from torchmc.execution.operators import Array, apply, name_of
 from torchmc.model.recording import Recording, Slot, filled, slots_in
 
 _OPTIONS: dict[str, Any] = {"xla_cpu_multi_thread_eigen": False}  # Each core has chains of its own.
+_MOST_REPEATED = 8  # Operations.
 # Operators of our own, as functions of the operator's arguments.
 CUSTOM: dict[Any, Callable[..., list[Array]]] = {}
 
@@ -34,6 +35,9 @@ def installed() -> bool:
 
 @functools.cache
 def _device() -> Any:
+    stream = np.random.get_state()  # Importing JAX draws from it.
+    importlib.import_module("jax")
+    np.random.set_state(stream)
     return xla_client.make_cpu_client(asynchronous=False).local_devices()[0]
 
 
@@ -48,11 +52,11 @@ def compiled(function: Callable[..., Any], *example: Any, one_kernel: bool = Fal
 
     As `one_kernel`, it is spared the dispatch of each operation, but cannot call a library.
     """
-    options = _OPTIONS
+    options, device = _OPTIONS, _device()
     if one_kernel:
         function = xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
         options = options | {"xla_cpu_experimental_ynn_fusion_type": ""}
-    here = jax.sharding.make_single_device_sharding(_device())
+    here = jax.sharding.make_single_device_sharding(device)
     with jax.enable_x64(True), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         build = jax.jit(function, in_shardings=here, out_shardings=here).lower(*example).compile(options)
 
@@ -112,7 +116,21 @@ def _step(operator: Any, kinds: Any, args: tuple, kwargs: tuple, fill: Callable[
     return apply(_Library(), operator, kinds, filled(args, fill), dict(filled(kwargs, fill)))
 
 
-def _scan(recording: Recording, loop: Loop, values: dict[int, Any], wanted: set[Local]) -> dict[Local, Array]:
+def _worth_storing(recording: Recording) -> set[int]:
+    """XLA would rather repeat a step in each of its readers, so a recurrence's code grows without bound."""
+    sources = [{slot.source for slot in slots_in(step[1:3])} for step in recording.steps]
+    readers, stored, work = Counter(itertools.chain(*sources)), set(), {-1: 0}
+    for index, step in enumerate(recording.steps):
+        work[index] = (not step.operator.is_view) + sum(work[source] for source in sources[index])
+        if work[index] >= _MOST_REPEATED and readers[index] > 1 and len(step.kinds) == 1:
+            stored.add(index)
+            work[index] = 0
+    return stored
+
+
+def _scan(
+    recording: Recording, loop: Loop, values: dict[int, Any], wanted: set[Local], stored: set[int]
+) -> dict[Local, Array]:
     """The `wanted` results of every turn, stacked."""
     operands: dict[type, list[Any]] = defaultdict(list)
     for _, args, kwargs in loop.body:
@@ -137,6 +155,8 @@ def _scan(recording: Recording, loop: Loop, values: dict[int, Any], wanted: set[
 
         for place, (operator, args, kwargs) in enumerate(loop.body):
             results.append(_step(operator, recording.steps[loop.start + place].kinds, args, kwargs, fill))
+            if loop.stop - len(loop.body) + place in stored:
+                results[-1] = jax.lax.optimization_barrier(results[-1])
         later = [[*queue[1:], fill(source)] for queue, (source, _) in zip(lagged, carried, strict=True)]
         return later, list(map(fill, sorted(wanted)))
 
@@ -156,6 +176,8 @@ def evaluate(recording: Recording, inputs: Sequence[Array | Row], loops: Sequenc
     def fill(operand: Any) -> Any:
         return _taken(values[operand.source][operand.part]) if type(operand) is Slot else operand
 
+    stored = _worth_storing(recording)
+
     def run(steps: range) -> None:
         for index in steps:
             operator, args, kwargs, _, kinds = recording.steps[index]
@@ -168,6 +190,8 @@ def evaluate(recording: Recording, inputs: Sequence[Array | Row], loops: Sequenc
                 values[index] = [Row(rows, number) for number in range(len(rows))]
             else:
                 values[index] = _step(operator, kinds, args, kwargs, fill)
+            if index in stored:
+                values[index] = [jax.lax.optimization_barrier(_taken(part)) for part in values[index]]
 
     done = 0
     for loop in loops:
@@ -179,7 +203,7 @@ def evaluate(recording: Recording, inputs: Sequence[Array | Row], loops: Sequenc
             if loop.start <= slot.source < loop.stop
         }
         stacks = _scan(
-            recording, loop, values, {Local(place, slot.part) for slot, (_, place) in read.items()}
+            recording, loop, values, {Local(place, slot.part) for slot, (_, place) in read.items()}, stored
         )
         for slot, (number, place) in read.items():
             values.setdefault(slot.source, {})[slot.part] = Row(stacks[Local(place, slot.part)], number)

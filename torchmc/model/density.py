@@ -167,7 +167,7 @@ class Model(NamedTuple):
         # A failed check does not say which chain failed it.
         if values.isneginf().all():
             return self.one_by_one(positions)
-        if gradients.isfinite().all():
+        if gradients[values.isfinite()].isfinite().all():
             return values, gradients
         return self.guarded(positions, Guard(), drops_nan=True)
 

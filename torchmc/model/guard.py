@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, Gamma, HalfCauchy, constraints
+from torch.distributions import Distribution, constraints
 from torch.overrides import TorchFunctionMode
 
 from torchmc.model.tracing import FROM_LISTS
@@ -50,7 +50,6 @@ _EXTREMES = {
     for owner in (torch, Tensor)
     for name in ("max", "min", "amax", "amin", "median")
 }
-_CONVERTING = {Gamma.log_prob.__code__, HalfCauchy.log_prob.__code__}
 STATEFUL = (
     "log_prob is random or changes its own state, so it is not one density. Put modules in eval() mode "
     "(dropout, batch norm) and use the whole data set, not minibatches."
@@ -67,9 +66,11 @@ def trains_batch_norm(func: Any, args: Any, kwargs: dict[str, Any], caller: Fram
     return func is nn.functional.batch_norm and kwargs["training"] and args[1] is not None
 
 
-def _converts_to_scalars(caller: FrameType) -> bool:
+def _narrows_to_scalars(caller: FrameType, value: Any, dtype: Any = None, device: Any = None) -> bool:
     """`Gamma(2, 1)` holds float32 scalars on the host, and would round a value and copy it there."""
-    return caller.f_code in _CONVERTING and not caller.f_locals["self"].batch_shape
+    floats = isinstance(value, Tensor) and value.is_floating_point() and dtype and dtype.is_floating_point
+    owner = caller.f_locals.get("self") if floats and device and caller.f_code.co_name == "log_prob" else None
+    return isinstance(owner, Distribution) and not owner.batch_shape + owner.event_shape
 
 
 def _stacked(nested: Any, device: torch.device) -> Tensor:
@@ -118,8 +119,8 @@ class Guard(TorchFunctionMode):
                     args[-1], kwargs.get("device") or (parts[0] if like is None else like).device
                 )
                 return stack.to(kwargs.get("dtype") or (stack if like is None else like).dtype)
-        if func is torch.as_tensor and _converts_to_scalars(caller) and isinstance(args[0], Tensor):
-            return args[0] if args[0].is_floating_point() else args[0].to(kwargs["dtype"])
+        if func is torch.as_tensor and len(args) == 1 and _narrows_to_scalars(caller, *args, **kwargs):
+            return args[0].to(torch.promote_types(args[0].dtype, kwargs["dtype"]))
         if func in _EXTREMES and args and args[0].requires_grad and args[0].dim():
             values_only = func.__name__.startswith("a") or (len(args) == 1 and not kwargs)
             if values_only and kwargs.keys() <= {"dim", "keepdim"}:

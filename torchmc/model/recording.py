@@ -136,6 +136,15 @@ class _Builder:
         self.steps.append(Step(operator, args, (), False, (kind,)))
         return Slot(len(self.steps) - 1, 0)
 
+    def total(self, terms: list[Slot], kind: Kind) -> Slot:
+        """The sum of terms of one `kind`, in a number of steps that does not grow with theirs."""
+        if len(terms) < _FEWEST_ROWS:
+            return functools.reduce(functools.partial(self.new, aten.add.Tensor, kind), terms)
+        stack = self.new(
+            aten.stack.default, Kind(torch.Size([len(terms), *kind.shape]), kind.dtype), tuple(terms), 0
+        )
+        return self.new(aten.sum.dim_IntList, kind, stack, (0,))
+
 
 def without_dead_steps(steps: list[Step], results: tuple[Slot, ...]) -> tuple[list[Step], tuple[Slot, ...]]:
     needed, builder = {slot.source for slot in results}, _Builder()
@@ -177,10 +186,7 @@ def with_rows_stacked(steps: list[Step], results: tuple[Slot, ...]) -> tuple[lis
             terms[steps[row].args[3] % whole.shape[axis]].append(builder.slot(steps[row].args[0]))
         zero = builder.new(aten.zeros_like.default, row_kind, next(iter(terms.values()))[0])
         stacked = tuple(
-            functools.reduce(
-                functools.partial(builder.new, aten.add.Tensor, row_kind), terms.get(place, [zero])
-            )
-            for place in range(whole.shape[axis])
+            builder.total(terms.get(place, [zero]), row_kind) for place in range(whole.shape[axis])
         )
         total = builder.new(aten.stack.default, whole, stacked, axis)
         for other in others:
