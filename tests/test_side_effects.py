@@ -39,7 +39,12 @@ def test_importing_and_sampling_change_no_setting(validate, compile):
 
 
 def test_a_plain_run_waits_for_none_of_the_slow_imports():
-    code = "import sys; from tests.checks import *; sample(**SCHOOLS); print(*sys.modules)"
+    code = """
+import sys; from tests.checks import *
+sample(**SCHOOLS)
+sample(lambda x: torch.distributions.Bernoulli(logits=x).log_prob(torch.eye(2)).sum(), torch.zeros(2))
+print(*sys.modules)
+"""
     imported = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[1], text=True)
     assert "torchmc" in imported.split() and not {"sympy", "torch._dynamo", "arviz", "xarray", "jax"} & set(
         imported.split()

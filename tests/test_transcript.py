@@ -17,6 +17,7 @@ from torchmc.execution.engine import Engine
 from torchmc.model.density import Model
 from torchmc.model.layout import Layout
 from torchmc.model.route import Route
+from torchmc.model.tracing import record
 
 
 def repeated(function, *tensors, fixed=()):
@@ -75,3 +76,20 @@ def test_numpys_error_settings_are_neither_felt_nor_changed():
         result = sample(lambda x: (x.log() - x).sum(), torch.ones(2))
         assert set(np.geterr().values()) == {"raise"}
     assert_moments(result.draws, 2, 2)
+
+
+def test_a_write_is_made_a_copy_unless_another_view_sees_it():
+    def unseen(x):
+        return [x.exp().add_(x).mul_(2), (x > 0).logical_and_(x < 1)]
+
+    def seen(x):
+        whole, flags = x.exp(), x.sin()
+        part = whole[:1]
+        whole.mul_(2)
+        return [part + 0, flags.logical_and_(x > 0), x.cos().add_(x.double())]
+
+    first, second = torch.randn(2, 3)
+    assert record(unseen, [first]).pure
+    for function in unseen, seen:
+        recording = record(function, [first])
+        torch.testing.assert_close(list(recording.graph()(second, *recording.constants)), function(second))

@@ -53,7 +53,8 @@ class Worker:
         job, code = self._job, self._process.wait()
         self._kill()
         if code == -signal.SIGALRM:
-            return Record(job.target, job.sampler, seed, "timed out", details={"cap": job.cap})
+            status = "beaten" if job.age() >= job.deadline else "timed out"
+            return Record(job.target, job.sampler, seed, status, details={"cap": job.cap})
         error = f"Exit status {code}\n{self._log.read_text(errors='replace')[-2000:]}"
         return Record(job.target, job.sampler, seed, "failed", details={"error": error})
 

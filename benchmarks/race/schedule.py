@@ -1,15 +1,16 @@
 """Decides which runs a target still needs, and makes them one at a time."""
 
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.race.entrants import PEERS, TORCHMC_COLD
+from benchmarks.race.entrants import PEERS, TORCHMC, TORCHMC_COLD
 from benchmarks.race.job import Job
 from benchmarks.race.process import Worker
 from benchmarks.race.records import Record, Results
-from benchmarks.race.standings import contenders, reach
+from benchmarks.race.standings import best_peer, contenders, reach
 from benchmarks.targets import load
 
 
@@ -20,6 +21,11 @@ class Plan:
     cap: float
     posteriordb: Path | None
     peers_python: Path
+
+    @property
+    def is_one_cold_run(self) -> bool:
+        """Then a peer can be stopped as soon as it has taken longer than the best."""
+        return self.seeds == 1 and set(TORCHMC) & set(self.samplers) <= {TORCHMC_COLD}
 
 
 def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
@@ -35,7 +41,8 @@ def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
         if sampler not in workers:
             posteriordb = str(plan.posteriordb.resolve()) if plan.posteriordb else None
             python = plan.peers_python if sampler in PEERS else sys.executable
-            workers[sampler] = Worker(Job(target, sampler, posteriordb, plan.cap), python)
+            deadline = best_peer(results, target, "cold")[1] if plan.is_one_cold_run else math.inf
+            workers[sampler] = Worker(Job(target, sampler, posteriordb, plan.cap, deadline), python)
         # Pyro's time is reported however slow it is.
         may_be_beaten = seed == 0 and sampler != "pyro"
         return workers[sampler].run(seed, reach(results, target) if may_be_beaten else {})

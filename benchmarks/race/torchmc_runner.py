@@ -3,6 +3,7 @@
 import time
 from dataclasses import asdict
 from typing import Any
+from unittest.mock import Mock
 
 import torch
 
@@ -11,6 +12,7 @@ from benchmarks.race.entrants import TORCHMC_COLD, TORCHMC_FLOAT32
 from benchmarks.race.job import Job, time_limit
 from benchmarks.race.records import COLD_ESS, WARM_ESS, Record
 from benchmarks.targets import Target
+from torchmc.execution import xla
 
 COMPILE_SECONDS = 300
 COMPILING_SEED = 1_000_000
@@ -22,6 +24,7 @@ class TorchmcRunner:
         self._target = target
         self._model = target.for_torch(torch.float32 if job.sampler == TORCHMC_FLOAT32 else torch.float64)
         if job.sampler != TORCHMC_COLD:
+            xla.compiled = Mock(wraps=xla.compiled)
             self._sample(COMPILING_SEED, ess=WARM_ESS, compile=True)
 
     def run(self, seed: int, bar: dict[str, float]) -> Record:
@@ -41,7 +44,7 @@ class TorchmcRunner:
 
     def _sample(self, seed: int, **options: Any) -> tuple[Any, float]:
         log_prob, init, constraints = self._model
-        with time_limit(COMPILE_SECONDS + 4 * self._job.cap):
+        with time_limit(4 * self._job.cap + COMPILE_SECONDS * (self._job.sampler != TORCHMC_COLD)):
             start = time.perf_counter()
             result = torchmc.sample(
                 log_prob, init, constraints=constraints, seed=seed, progress=False, **options
@@ -53,6 +56,7 @@ class TorchmcRunner:
     ) -> Record:
         """Charge a shortfall in ESS to the call pro rata; a surplus earns nothing."""
         from benchmarks.race.judging import diagnose
+        from benchmarks.wide.comparison import agrees, compare
 
         draws = {name: values.numpy(force=True) for name, values in result.draws.items()}
         unconstrained = self._target.unconstrain(draws)
@@ -68,13 +72,16 @@ class TorchmcRunner:
             "converged": bool(result.converged),
             "draws": unconstrained.shape[:2],
             **asdict(diagnosis),
+            **compare(self._job.target, self._target, self._target.comparable(draws)),
         }
-        status = "right" if result.converged and diagnosis.covers_tails else "wrong"
+        status = "right" if result.converged and diagnosis.covers_tails and agrees(details) else "wrong"
         return Record(self._job.target, self._job.sampler, seed, status, charged, details)
 
 
 def _compilations() -> dict[str, int]:
-    """Return counts that change whenever PyTorch compiles a graph or loads one from its disk cache."""
+    """Return counts that change whenever a graph is compiled, or loaded from Inductor's disk cache."""
     from torch._dynamo.utils import counters
 
-    return {stage: counters[stage].total() for stage in ("stats", "aot_autograd", "inductor")}
+    return {stage: counters[stage].total() for stage in ("stats", "aot_autograd", "inductor")} | {
+        "xla": xla.compiled.call_count
+    }

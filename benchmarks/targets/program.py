@@ -1,5 +1,6 @@
 """The Stan program that defines a posterior, and how its variables correspond to ours."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ def _nothing(draws: Draws) -> Draws:
 
 @dataclass(frozen=True)
 class Program:
-    """A program in posteriordb, with its data.
+    """A program, with its data.
 
     Attributes:
         read_data: Gives the data as JSON.
@@ -37,6 +38,12 @@ class Program:
     def from_stan(self, draws: Draws) -> Draws:
         names = {theirs: ours for ours, theirs in self.renamed.items()}
         return {names.get(name, name): values for name, values in draws.items()} | self.ours(draws)
+
+
+def own_program(name: str, **data: np.ndarray | int) -> Program:
+    """A simulated target's program, which posteriordb does not have."""
+    source = Path(__file__).parents[1] / "stan" / "programs" / f"{name}.stan"
+    return Program(source, lambda: json.dumps(data, default=np.ndarray.tolist))
 
 
 def assemble(columns: Draws) -> Draws:

@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks.targets.densities import beta, normal
 from benchmarks.targets.namespace import Array, Namespace
 from benchmarks.targets.parameters import positive, real, unit
+from benchmarks.targets.program import own_program
 from benchmarks.targets.quadrature import nested_log_scale_tails, normal_scale_mixture_tails
 from benchmarks.targets.target import Draws, Target, Values
 
@@ -104,10 +105,12 @@ def volatility() -> Target:
         path = normal(xp, p.h[1:], p.mu + p.phi * (p.h[:-1] - p.mu), p.sigma)
         return prior + start + path - 0.5 * (p.h + data.squared_returns * xp.exp(-p.h)).sum()
 
+    data = {"squared_returns": rng.normal(0, np.exp(log_variance / 2)) ** 2}
     return Target(
         {"mu": real(), "phi": unit(), "sigma": positive(), "h": real(days)},
         density,
-        {"squared_returns": rng.normal(0, np.exp(log_variance / 2)) ** 2},
+        data,
+        program=own_program("volatility", days=days, **data),
     )
 
 
@@ -126,7 +129,8 @@ def network() -> Target:
 
     hidden = {"hidden_weight": real(inputs, width), "hidden_bias": real(width)}
     output = {"output_weight": real(width), "output_bias": real()}
-    return Target({**hidden, **output, "sigma": positive()}, density, {"x": x, "y": y})
+    program = own_program("network", points=points, inputs=inputs, width=width, x=x, y=y)
+    return Target({**hidden, **output, "sigma": positive()}, density, {"x": x, "y": y}, program=program)
 
 
 def logistic() -> Target:

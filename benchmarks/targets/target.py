@@ -33,7 +33,7 @@ class Target:
         read_reference: Reads posteriordb's reference draws, where there are some.
         draw_exactly: Gives independent draws, of a generator and their leading shape, where that is possible.
         relabel: Puts exchangeable components in order, so that draws from equivalent modes can be compared.
-        program: The same posterior in Stan, where posteriordb has it.
+        program: The same posterior in Stan, where there is one.
         in_pytensor: Whether PyTensor gets the density and its gradient right.
         start_radius: The density is finite within this distance of the origin in each coordinate.
     """

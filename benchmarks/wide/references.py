@@ -1,7 +1,8 @@
 """Build the reference answers: from exact draws, from posteriordb's, or else from a long run of Stan.
 
 Stan's draws count only with no divergence, R-hat under 1.01 and enough effective draws. It gets smaller
-steps if it diverges and more draws if it mixes slowly, until the cap. Answers already cached are kept.
+steps if it diverges and more draws if it mixes slowly, until the cap. Failing that, its last draws with few
+divergences and R-hat under 1.05 serve as a rough reference. Answers already cached are kept.
 """
 
 import argparse
@@ -23,6 +24,7 @@ EXACT_DRAWS = 25_000
 MOST_DRAWS = 40_000
 ACCEPTANCES = (0.9, 0.99)
 RHAT_LIMIT, LEAST_ESS = 1.01, 1000
+ROUGH_RHAT, ROUGH_DIVERGENT_SHARE = 1.05, 0.01
 
 
 def without_stan(target: Target) -> Reference | None:
@@ -42,7 +44,7 @@ def from_stan(target: Target, draws: int, cap: float, cores: int) -> Reference:
         return Reference(absence)
     executable = Executable(target.program)
     deadline, acceptances = time.monotonic() + cap, list(ACCEPTANCES)
-    attempts = []
+    attempts, rough = [], None
     while acceptances and draws <= MOST_DRAWS:
         arguments = [[f"num_samples={draws}", "adapt", f"delta={acceptances[0]}"]] * CHAINS
         try:
@@ -57,13 +59,15 @@ def from_stan(target: Target, draws: int, cap: float, cores: int) -> Reference:
             f"{CHAINS * draws:,} draws at acceptance {acceptances[0]}, {divergences} divergent, "
             f"R-hat {rhat:.3f}, ESS {ess:,.0f}"
         )
+        if rhat < ROUGH_RHAT and divergences < ROUGH_DIVERGENT_SHARE * CHAINS * draws:
+            rough = Reference(f"Stan, rough: {attempts[-1]}", summarise(free))
         if divergences:
             del acceptances[0]
         elif rhat < RHAT_LIMIT and ess >= LEAST_ESS:
             return Reference(f"Stan: {attempts[-1]}", summarise(free))
         else:
             draws *= 2
-    return Reference(f"Stan gave none: {'; then '.join(attempts)}")
+    return rough or Reference(f"Stan gave none: {'; then '.join(attempts)}")
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ _KERNEL_OPERATIONS = 130
 _KERNEL_PASSES = 40  # Over the chains' coordinates, most of them selections between states.
 _UNTRACED_OPERATIONS = 2000
 _ELEMENTS_PER_OPERATION = 1500
-_TRANSCRIBED_OPERATION = 0.4
+_TRANSCRIBED_OPERATION = 0.55
 _COMPILED_OPERATIONS = 10  # The floor of a compiled tick.
 _FUSION = 3  # A compiled tick does its arithmetic this much faster, as it stores few of the results.
 _LOOPED_OPERATIONS = 300  # That XLA runs for one chain in a unit.
@@ -21,7 +21,7 @@ _ACCELERATION = 64
 
 # The work to start each compiler, and then to build each operation.
 INDUCTOR = 3_500_000, 9000
-XLA = 300_000, 2500
+XLA = 300_000, 1700
 
 
 def speed(like: Tensor) -> int:

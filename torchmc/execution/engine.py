@@ -32,6 +32,7 @@ from torchmc_flows import Point
 
 _TRANSCRIBED_TICKS = 32
 _CAPTURED_TICKS = 6
+_COMPILED_GAIN = 4
 _KEPT_CAPTURES = 4  # Each holds a tick's memory.
 
 _LONGEST_BLOCK = 256
@@ -81,7 +82,10 @@ class Engine:
 
     @property
     def ticks(self) -> int:
-        return self._ticks.total()
+        """Those so far, where a compiled one counts for its share of an eager one's time."""
+        return sum(
+            ticks // (_COMPILED_GAIN if name in self._promoted else 1) for name, ticks in self._ticks.items()
+        )
 
     def state(self) -> dict[str, Any]:
         """What decides the coming draws, since compiled ticks round differently."""

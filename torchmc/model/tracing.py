@@ -30,6 +30,22 @@ _PUTTING = {aten.index_put.default, aten.index_put_.default, INDEX_PUT_IMPL}
 _INDEXING = {aten.index.Tensor, *_PUTTING}
 # vmap has rules only for the copying forms of these.
 _COPYING = {aten.scatter_.value: aten.scatter.value, aten.scatter_.src: aten.scatter.src}
+_REWRITABLE = [
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "exp",
+    "log",
+    "log1p",
+    "relu",
+    "clamp_min",
+    "fill",
+    "masked_fill",
+    "bitwise_and",
+    "logical_and",
+]
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.data_ptr, Tensor.__dlpack__}
 # The dispatcher sees these as a rule, but not from inside a constructor such as `torch.Tensor([a, b])`.
 _EXPORTS |= {Tensor.item, Tensor.__float__, Tensor.__int__, Tensor.__index__}
@@ -177,6 +193,17 @@ def _beside(constant: Tensor, like: Tensor) -> Tensor:
     return constant.to(like) if constant.is_floating_point() else constant.to(like.device)
 
 
+def _out_of_place(call: _Call) -> Any:
+    """For a write that no other view sees. Pure recordings are simplified, and much quicker to translate."""
+    written, (name, _, overload) = call.inputs[0], call.operator.__name__.partition("_.")
+    dtype = torch.bool if name == "logical_and" else written.dtype
+    alike = all(view.dtype in (dtype, torch.bool) for view in call.inputs)
+    dense = written.stride == torch.empty(written.shape, device="meta").stride()
+    return (
+        getattr(getattr(aten, name), overload) if name in _REWRITABLE and alike and dense else call.operator
+    )
+
+
 def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) -> Recording:
     """Call `function(*inputs)` once and keep the operations that depend on `inputs`."""
     inputs = [t.detach().clone() for t in inputs]
@@ -209,15 +236,23 @@ def record(function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]) 
 
     steps: list[Step] = []
     adopted: set[int] = set()
+    views: dict[int, set[Any]] = {view.storage: {None} for view in slots}  # The caller sees the inputs too.
     for call in recorder.calls:
         if any(view.storage in live for view in (*call.inputs, *call.outputs) if view):
             kwargs = tuple((key, slot(value)) for key, value in call.kwargs.items())
             kinds = tuple(view and Kind(view.shape, view.dtype) for view in call.outputs)
-            steps.append(Step(call.operator, slot(call.args), kwargs, call.many, kinds))
+            alone = (
+                mutates(call.operator)
+                and call.inputs
+                and views.get(call.inputs[0].storage) == {call.inputs[0]}
+            )
+            operator = _out_of_place(call) if alone else call.operator
+            steps.append(Step(operator, slot(call.args), kwargs, call.many, kinds))
             for part, view in enumerate(call.outputs):
                 if view:
                     slots[view] = Slot(len(steps) - 1, part)
                     live.add(view.storage)
+                    views.setdefault(view.storage, set()).add(view)
             scratch = call.outputs[0] if call.outputs else None
             if scratch and not call.dependent and scratch.storage in recorder.rewritten - adopted:
                 # A blank that is filled in later must be made from an input, or vmap would not batch it.
