@@ -1,6 +1,6 @@
 """Five Pyro models under torchmc and under Pyro's NUTS: do they agree, and how much faster is torchmc?
 
-Seconds are to 4,000 effective draws, without compilation. Pyro runs one jitted chain on one core; its
+Seconds are to 4,000 effective draws, without compilation. Pyro runs one chain on one core; its
 sampling is rescaled to that ESS and credited with every core. Exits with 1 if a mean or variance differs by
 over 4 standard errors.
 """
@@ -83,7 +83,7 @@ def _ours(model, data) -> tuple[np.ndarray, float]:
 
 def _pyros(model, data, draws: int) -> tuple[np.ndarray, float]:
     times, threads = [], torch.get_num_threads()
-    kernel = NUTS(model, jit_compile=True, ignore_jit_warnings=True)
+    kernel = NUTS(model)
     mcmc = MCMC(
         kernel, draws, PYRO_WARMUP, disable_progbar=True, hook_fn=lambda *_: times.append(time.perf_counter())
     )
