@@ -59,9 +59,9 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", default=["float64", "float32"], choices=["float64", "float32"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--ess", type=int)
-    parser.add_argument("--compile", action="store_true")
+    study.add_routes(parser)
     given = parser.parse_args()
-    options = {"ess": given.ess, "compile": given.compile or "auto"}
+    options = {"ess": given.ess, "route": given.route}
     rows = [(n, d) for n in given.targets for d in given.dtypes if d == "float64" or n not in NEEDS_FLOAT64]
     jobs = [(n, given.posteriordb, d, options | {"seed": s}) for n, d in rows for s in range(given.seeds)]
     outcomes, passed = study.in_parallel(_compare, jobs, given.workers), True

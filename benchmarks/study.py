@@ -7,12 +7,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 
 import torchmc
 from benchmarks.targets import Target
+from torchmc.execution import xla
+
+ROUTES = {"auto": "auto", "uncompiled": False, "xla": True, "inductor": True}  # The value of `compile`.
 
 
 def parser(description: str | None, targets: Iterable[str] = ()) -> argparse.ArgumentParser:
@@ -22,6 +26,10 @@ def parser(description: str | None, targets: Iterable[str] = ()) -> argparse.Arg
         options.add_argument("--targets", nargs="+", default=list(targets))
         options.add_argument("--posteriordb", type=Path, help="the folder that holds posterior_database/")
     return options
+
+
+def add_routes(options: argparse.ArgumentParser) -> None:
+    options.add_argument("--route", choices=ROUTES, default="auto", help="how the ticks are run")
 
 
 def _prepare_worker() -> None:
@@ -36,9 +44,13 @@ def in_parallel[Job, Outcome](
         yield from pool.imap(function, jobs)
 
 
-def run(target: Target, dtype: torch.dtype = torch.float64, **options: Any) -> torchmc.Result:
+def run(
+    target: Target, dtype: torch.dtype = torch.float64, route: str = "auto", **options: Any
+) -> torchmc.Result:
     log_prob, init, constraints = target.for_torch(dtype)
-    return torchmc.sample(log_prob, init, constraints=constraints, progress=False, **options)
+    options = {"constraints": constraints, "progress": False, "compile": ROUTES[route]} | options
+    with patch.object(xla, "installed", (lambda: False) if route == "inductor" else xla.installed):
+        return torchmc.sample(log_prob, init, **options)
 
 
 def arrays(result: torchmc.Result) -> dict[str, np.ndarray]:

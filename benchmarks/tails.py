@@ -37,11 +37,11 @@ def _trap(dimension: int, seed: int) -> dict[str, Any]:
     return {"flow": flow, "kernel": torchmc.GHMC(dynamics="isokinetic", levels=1), "draws": 1000}
 
 
-def _run(job: tuple[str, Path, int, bool, str]) -> Outcome:
-    name, posteriordb, seed, trap, dtype = job
+def _run(job: tuple[str, Path, int, bool, str, str]) -> Outcome:
+    name, posteriordb, seed, trap, dtype, route = job
     target = load(name, posteriordb)
     options = _trap(target.dimension, seed) if trap else {"ess": 4000}
-    result = study.run(target, getattr(torch, dtype), seed=seed, **options)
+    result = study.run(target, getattr(torch, dtype), route, seed=seed, **options)
     free = target.unconstrain(study.arrays(result))
     shares = np.array(list(tail_shares(target, free).values()))
     looks_mixed = largest_rhat(free) < 1.01 and effective_draws(free) > 1000
@@ -53,9 +53,14 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--dtype", default="float64", choices=["float64", "float32"])
     parser.add_argument("--trap", action="store_true")
+    study.add_routes(parser)
     given = parser.parse_args()
     seeds = range(given.seeds)
-    jobs = [(n, given.posteriordb, seed, given.trap, given.dtype) for n in given.targets for seed in seeds]
+    jobs = [
+        (n, given.posteriordb, seed, given.trap, given.dtype, given.route)
+        for n in given.targets
+        for seed in seeds
+    ]
     outcomes, passed = study.in_parallel(_run, jobs, given.workers), True
     study.print_header(
         "Target",

@@ -2,7 +2,7 @@
 
 The error is the largest, in Monte Carlo standard errors, over the mean, variance and three quantiles of
 every unconstrained coordinate; its limit grows with their number. `python -m benchmarks.wide.references`
-builds the answers that need Stan. Exits with 1 if a run is converged and wrong.
+rebuilds the answers that need Stan. Exits with 1 if a run is converged and wrong.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 Stan's draws count only with no divergence, R-hat under 1.01 and enough effective draws. It gets smaller
 steps if it diverges and more draws if it mixes slowly, until the cap. Failing that, its last draws with few
-divergences and R-hat under 1.05 serve as a rough reference. Answers already cached are kept.
+divergences and R-hat under 1.05 serve as a rough reference. Summaries already there are kept.
 """
 
 import argparse
@@ -79,15 +79,15 @@ def main() -> None:
     parser.add_argument("--cap", type=float, default=600, help="seconds of Stan's sampling for a target")
     parser.add_argument("--draws", type=int, default=2500, help="of each chain, in the first attempt")
     parser.add_argument("--cores", type=int, default=available_cores())
-    parser.add_argument("--retry", action="store_true", help="try again where the cache has no answer")
+    parser.add_argument("--again", action="store_true", help="replace the summaries that are there")
     given = parser.parse_args()
     if given.cores < 1 or not given.cap > 0 or not 100 <= given.draws <= MOST_DRAWS:
         parser.error(f"--cores and --cap must be positive, and --draws from 100 to {MOST_DRAWS}")
     for name in given.targets:
-        reference = Reference.load(name)
-        if reference is None or (given.retry and reference.summary is None):
-            target = load(name, given.posteriordb)
-            reference = without_stan(target) or from_stan(target, given.draws, given.cap, given.cores)
+        target = load(name, given.posteriordb)
+        reference = without_stan(target) or (not given.again and Reference.load(name))
+        if not reference:
+            reference = from_stan(target, given.draws, given.cap, given.cores)
             reference.save(name)
         print(f"{name:16} {reference.note}", flush=True)
 

@@ -1,6 +1,5 @@
-"""The cache of reference answers, which also records why a target has none."""
+"""Summaries of Stan's draws, which are kept with the source as they take an hour to make."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from benchmarks.wide.summary import Summary
 
-FOLDER = Path(__file__).parents[1] / "out" / "references"
+FOLDER = Path(__file__).parent / "stan_summaries"
 
 
 @dataclass(frozen=True)
@@ -19,15 +18,14 @@ class Reference:
     summary: Summary | None = None
 
     def save(self, name: str) -> None:
-        arrays = self.summary and {key: values.tolist() for key, values in vars(self.summary).items()}
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        (FOLDER / f"{name}.json").write_text(json.dumps({"note": self.note, "summary": arrays}))
+        if self.summary:
+            arrays = {key: values.astype(np.float32) for key, values in vars(self.summary).items()}
+            np.savez_compressed(FOLDER / name, note=self.note, **arrays)
 
     @classmethod
     def load(cls, name: str) -> Reference | None:
-        path = FOLDER / f"{name}.json"
+        path = FOLDER / f"{name}.npz"
         if not path.exists():
             return None
-        saved = json.loads(path.read_text())
-        arrays = saved["summary"]
-        return cls(saved["note"], arrays and Summary(**{key: np.array(rows) for key, rows in arrays.items()}))
+        with np.load(path) as saved:
+            return cls(str(saved["note"]), Summary(saved["values"], saved["errors"]))
