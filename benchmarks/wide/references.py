@@ -44,14 +44,15 @@ def from_stan(target: Target, draws: int, cap: float, cores: int) -> Reference:
         return Reference(absence)
     executable = Executable(target.program)
     deadline, acceptances = time.monotonic() + cap, list(ACCEPTANCES)
-    attempts, rough = [], None
-    while acceptances and draws <= MOST_DRAWS:
+    attempts, rough, last_seconds = [], None, 0.0
+    while acceptances and draws <= MOST_DRAWS and (start := time.monotonic()) + 2 * last_seconds < deadline:
         arguments = [[f"num_samples={draws}", "adapt", f"delta={acceptances[0]}"]] * CHAINS
         try:
             files = executable.sample(arguments, len(attempts), cores, seconds=deadline - time.monotonic())
         except subprocess.TimeoutExpired:
             attempts.append(f"over the cap of {cap:g} s")
             break
+        last_seconds = time.monotonic() - start
         found = executable.draws(files, target.placeholders())
         free = target.comparable(found)
         divergences, rhat, ess = int(found["divergent__"].sum()), largest_rhat(free), effective_draws(free)
