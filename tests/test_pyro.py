@@ -141,3 +141,15 @@ def test_predictive_computes_deterministic_sites_for_new_inputs(tmp_path):
 def test_a_model_with_nothing_to_derive_is_not_replayed(monkeypatch):
     monkeypatch.delattr(torchmc.Result, "map")
     assert sample(lambda: pyro.sample("x", dist.Normal(0, 1))).derived == {}
+
+
+def test_a_method_that_pyro_has_replaced_is_still_masked():
+    def log_prob(x):
+        return torch.where(x > 0, torch.distributions.HalfCauchy(1.0).log_prob(x), 0) - x.square() / 2
+
+    grid = torch.linspace(-8, 8, 16_000)
+    weights = (
+        (-grid.square() / 2).exp() * torch.where(grid > 0, 2 / torch.pi / (1 + grid.square()), 1)
+    ).double()
+    draws = torchmc.sample(log_prob, 1.0, seed=0, progress=False).draws
+    assert_mean(draws < 0, weights[grid < 0].sum() / weights.sum())

@@ -66,11 +66,20 @@ def trains_batch_norm(func: Any, args: Any, kwargs: dict[str, Any], caller: Fram
     return func is nn.functional.batch_norm and kwargs["training"] and args[1] is not None
 
 
+def is_log_prob(frame: FrameType, owner: Distribution) -> bool:
+    """Importing Pyro replaces one of torch's methods by a function of another name."""
+    return frame.f_code.co_name == "log_prob" or frame.f_code is getattr(owner.log_prob, "__code__", None)
+
+
 def _narrows_to_scalars(caller: FrameType, value: Any, dtype: Any = None, device: Any = None) -> bool:
     """`Gamma(2, 1)` holds float32 scalars on the host, and would round a value and copy it there."""
     floats = isinstance(value, Tensor) and value.is_floating_point() and dtype and dtype.is_floating_point
-    owner = caller.f_locals.get("self") if floats and device and caller.f_code.co_name == "log_prob" else None
-    return isinstance(owner, Distribution) and not owner.batch_shape + owner.event_shape
+    owner = caller.f_locals.get("self") if floats and device else None
+    return (
+        isinstance(owner, Distribution)
+        and is_log_prob(caller, owner)
+        and not owner.batch_shape + owner.event_shape
+    )
 
 
 def _stacked(nested: Any, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions import MixtureSameFamily, constraints
 
-from torchmc.model.guard import Guard
+from torchmc.model.guard import Guard, is_log_prob
 from torchmc.model.layout import spans
 from torchmc.torch_private import DispatchMode, Validation, mutates, tree_map_only
 
@@ -64,7 +64,7 @@ class Masking(Guard):
         _, arguments = self._arguments.setdefault(id(owner), (owner, []))
         if method is None:
             arguments += checks
-        elif method.f_code.co_name == "log_prob" and (checks := arguments + checks):
+        elif is_log_prob(method, owner) and (checks := arguments + checks):
             self._running.append(_Term(method, checks))
         return True
 
