@@ -1,5 +1,7 @@
 """Pyro models, as they are written, against their exact posteriors."""
 
+import math
+
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -145,11 +147,10 @@ def test_a_model_with_nothing_to_derive_is_not_replayed(monkeypatch):
 
 def test_a_method_that_pyro_has_replaced_is_still_masked():
     def log_prob(x):
-        return torch.where(x > 0, torch.distributions.HalfCauchy(1.0).log_prob(x), 0) - x.square() / 2
+        peak = math.log(2 / math.pi)
+        return torch.where(x > 0, torch.distributions.HalfCauchy(1.0).log_prob(x), peak) - x.square() / 2
 
     grid = torch.linspace(-8, 8, 16_000)
-    weights = (
-        (-grid.square() / 2).exp() * torch.where(grid > 0, 2 / torch.pi / (1 + grid.square()), 1)
-    ).double()
+    weights = (-grid.square() / 2).exp() / (1 + grid.clamp_min(0).square())
     draws = torchmc.sample(log_prob, 1.0, seed=0, progress=False).draws
     assert_mean(draws < 0, weights[grid < 0].sum() / weights.sum())

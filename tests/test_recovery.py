@@ -41,7 +41,9 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(("owner", "method"), [(Collector, "add"), (Pages, "write")])
-def test_ctrl_c_returns_the_first_draws_of_the_unbroken_run(monkeypatch, owner, method):
+def test_ctrl_c_returns_the_first_draws_of_the_unbroken_run(monkeypatch, request, owner, method):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     whole = sample(standard_normal, torch.zeros(2), draws=2000)
     fail_at(monkeypatch, owner, method, 3, lambda: os.kill(os.getpid(), signal.SIGINT) or time.sleep(5))
     with pytest.warns(torchmc.ConvergenceWarning, match="interrupted by Ctrl-C"):

@@ -14,6 +14,7 @@ from torchmc.diagnostics.monitor import FEWEST_DRAWS, RHAT_LIMIT
 TOLERATED_FAILURES = 0.002
 _FALSE_ALARM_RATE = 1e-6
 _SMALLEST_IMBALANCE = 0.03
+_STANDING_OUT = 6.0  # In median deviations; about four standard ones.
 _SEPARATED_RHAT = 1.1
 _ALONE_ESS = 8  # A chain that only drifts has two or three.
 
@@ -80,8 +81,10 @@ UNFAITHFUL = (
 def stuck(chain: int, latest: Tensor, name: Callable[[int], str]) -> str:
     """For a chain that has hardly finished a transition, given all chains' `latest` positions."""
     distance = latest - latest.median(0).values
-    offset = (distance[chain] / distance.abs().median(0).values).nan_to_num(0)
-    index = int(offset.abs().argmax())
+    offsets = (distance / distance.abs().median(0).values).nan_to_num(0)
+    offset = offsets[chain]
+    # If this chain stands out in nothing, the cause is where the others have run off.
+    index = int((offset.abs() if offset.abs().max() > _STANDING_OUT else offsets.abs().amax(0)).argmax())
     return (
         f"{name(index)} is {'high' if offset[index] > 0 else 'low'} where chain {chain} is stuck, in a much "
         "narrower region or mode than the others, or because the posterior is improper. Reparameterise that "
