@@ -8,7 +8,12 @@ import numpy as np
 from benchmarks.targets.database import Database, indices
 from benchmarks.targets.namespace import Array, Namespace
 from benchmarks.targets.parameters import corr_cholesky, interval, positive, real
-from benchmarks.targets.quadrature import DeferredTails, crossed_scale_tails, varying_slope_tails
+from benchmarks.targets.quadrature import (
+    DeferredTails,
+    crossed_scale_tails,
+    overdispersion_tails,
+    varying_slope_tails,
+)
 from benchmarks.targets.target import Target, Values
 
 
@@ -30,6 +35,9 @@ def glmm(database: Database) -> Target:
         {"alpha": interval(-20, 20), **coefficients, "eps": real(raw["n"]), "sigma": interval(0, 5)},
         density,
         {"year": raw["year"], "count": raw["C"]},
+        tails=DeferredTails(
+            4 + raw["n"], partial(overdispersion_tails, np.vander(raw["year"], 4), raw["C"], 5.0)
+        ),
         program=database.program("GLMM_Poisson_model", "GLMM_Poisson_data"),
         start_radius=0.5,
     )

@@ -130,6 +130,33 @@ def varying_slope_tails(x: np.ndarray, y: np.ndarray, mean_scale: float, concent
     return _marginal_tails(grids, log_likelihood + scales - 2 * concentration * np.log(np.cosh(angle)))
 
 
+def overdispersion_tails(x: np.ndarray, counts: np.ndarray, bound: float) -> list[Tails]:
+    """Return the tails of logit(scale / bound), for Poisson counts whose log rates scatter around `x @ b`.
+
+    The priors are flat. Each count's effect is integrated by Gauss-Hermite quadrature, and then so is `b`,
+    around the weighted least-squares fit to the log counts.
+    """
+    from scipy.special import logsumexp
+
+    effects, effect_weights = np.polynomial.hermite_e.hermegauss(61)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(5)
+    index = np.indices([len(nodes)] * x.shape[1]).reshape(x.shape[1], -1).T
+    log_weights = (np.log(weights) + nodes**2 / 2)[index].sum(1)
+
+    def log_marginal(scale: float) -> float:
+        weighted = x.T / (scale**2 + 1 / counts)
+        covariance = np.linalg.inv(weighted @ x)
+        factor = np.linalg.cholesky(covariance)
+        coefficients = covariance @ weighted @ np.log(counts) + nodes[index] @ factor.T
+        log_rates = (coefficients @ x.T)[..., None] + scale * effects
+        rows = logsumexp(counts[:, None] * log_rates - np.exp(log_rates), axis=-1, b=effect_weights)
+        return logsumexp(rows.sum(1) + log_weights) + np.log(factor.diagonal()).sum()
+
+    grid = np.linspace(-20, -3, 69)
+    log_likelihood = np.array([log_marginal(bound / (1 + math.exp(-logit))) for logit in grid])
+    return _marginal_tails([grid], log_likelihood - np.logaddexp(0, grid) - np.logaddexp(0, -grid))
+
+
 def _marginal_tails(grids: list[np.ndarray], log_density: np.ndarray) -> list[Tails]:
     """Coarse grids integrate a smooth density well, but quantiles need each marginal on a finer one."""
     from scipy.interpolate import CubicSpline
