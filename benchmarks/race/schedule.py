@@ -41,7 +41,11 @@ def race_target(target: str, plan: Plan, results: Results) -> Iterator[Record]:
         if sampler not in workers:
             posteriordb = str(plan.posteriordb.resolve()) if plan.posteriordb else None
             python = plan.peers_python if sampler in PEERS else sys.executable
-            deadline = best_peer(results, target, "cold")[1] if plan.is_one_cold_run else math.inf
+            deadline = (
+                best_peer(results, target, "cold")[1]
+                if sampler in PEERS and plan.is_one_cold_run
+                else math.inf
+            )
             workers[sampler] = Worker(Job(target, sampler, posteriordb, plan.cap, deadline), python)
         # Pyro's time is reported however slow it is.
         may_be_beaten = seed == 0 and sampler != "pyro"
