@@ -1,9 +1,10 @@
 """The time of one flow-free gradient against one of NumPyro's, with the xla extra and without it.
 
 Each sampler has all the cores, in a process of its own. torchmc runs blocks of its default kernel under a
-linear map of full width, noise included, on the route that a run of 20,000 ticks would take. NumPyro runs
-four chains of NUTS with trees of 63 steps, so that its work for each draw hardly counts. Steps are tiny, and
-the fastest of several repeats is taken.
+linear map of full width, noise included. "xla" and "plain" take the route that a run of 20,000 ticks would,
+and "inductor" the one that a longer run without the extra ends on. NumPyro runs four chains of NUTS with
+trees of 63 steps, so that its work for each draw hardly counts. Steps are tiny, and the fastest of several
+repeats is taken.
 """
 
 import argparse
@@ -20,8 +21,8 @@ from benchmarks.peers import CHAINS, initial_positions
 from benchmarks.race.entrants import JAX_SETTINGS
 from benchmarks.targets import WIDE, Target, load
 
-SAMPLERS = "numpyro", "xla", "plain"
-STEP, DEPTH, LONG_RUN = 1e-5, 6, 20_000
+SAMPLERS = "numpyro", "xla", "plain", "inductor"
+STEP, DEPTH, LONG_RUN = 1e-12, 6, 20_000
 SECONDS, FEWEST_REPEATS = 0.6, 3
 
 
@@ -61,10 +62,12 @@ def numpyro_gradient(target: Target) -> float:
     def seconds(draws: int) -> float:
         return fastest(lambda: int(run(starts, keys, jax.numpy.full(CHAINS, draws)).sum()))
 
+    if (run(starts, keys, jax.numpy.ones(CHAINS, int)) < 2**DEPTH - 1).any():
+        raise RuntimeError("NumPyro's trees end early, which would overstate its time for a gradient.")
     return seconds(max(1, min(200, int(0.1 / (seconds(1) * CHAINS * 2**DEPTH)))))
 
 
-def torchmc_gradient(target: Target, xla: bool) -> float:
+def torchmc_gradient(target: Target, route: str) -> float:
     import torch
 
     import torchmc
@@ -73,8 +76,9 @@ def torchmc_gradient(target: Target, xla: bool) -> float:
     from torchmc_flows import Linear
 
     log_prob, init, constraints = target.for_torch(torch.float64)
-    with patch("torchmc.execution.xla.installed", lambda: xla), torch.no_grad():
-        pipeline = torchmc.Sampler(log_prob, init, constraints=constraints, seed=0)._core
+    compile = route == "inductor" or "auto"
+    with patch("torchmc.execution.xla.installed", lambda: route == "xla"), torch.no_grad():
+        pipeline = torchmc.Sampler(log_prob, init, constraints=constraints, seed=0, compile=compile)._core
         engine, origin = pipeline.engine, pipeline.layout.origin
         start = engine.evaluate(origin + engine.normal(pipeline.chains, len(origin), like=origin) / 10)
         linear = Linear.diagonal(origin, torch.ones_like(origin), columns_for(len(origin)))
@@ -103,7 +107,7 @@ def main() -> None:
             print(
                 numpyro_gradient(target)
                 if given.worker == "numpyro"
-                else torchmc_gradient(target, given.worker == "xla")
+                else torchmc_gradient(target, given.worker)
             )
         return
     theirs, *ours = (in_new_process(sampler, given) for sampler in ["numpyro", *given.routes])
