@@ -1,4 +1,4 @@
-"""Summaries of Stan's draws, which are kept with the source as they take an hour to make."""
+"""Summaries of Stan's draws, which are kept with the source as they take hours to make."""
 
 from dataclasses import dataclass
 from pathlib import Path
